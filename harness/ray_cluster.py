@@ -1,0 +1,58 @@
+"""A Ray cluster of one or more nodes on this machine, each with a temporary directory of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from . import LOOPBACK_ONLY, ROOT, free_port
+
+
+@contextmanager
+def ray_cluster(nodes=1, cpus=4, env=None):
+    """Yields the cluster's address. Node `i` has one unit of the resource `node{i}`."""
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
+        home, port, processes = Path(name), free_port(), []
+        # Without this file Ray asks the cloud metadata services where it runs, even with usage statistics off.
+        (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        try:
+            for index in range(nodes):
+                processes.append(_start_node(home, index, port, cpus, env or {}))
+            yield f"127.0.0.1:{port}"
+        finally:
+            for process in reversed(processes):
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.wait()
+
+
+def _start_node(home, index, port, cpus, env):
+    scratch, log = home / f"tmp{index}", home / f"node{index}.log"
+    scratch.mkdir()
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
+    command += [f"--num-cpus={cpus}", "--object-store-memory=1000000000", "--disable-usage-stats"]
+    command += [f'--resources={{"node{index}": 1}}', "--min-worker-port=0", "--max-worker-port=0"]
+    command += [f"--dashboard-agent-listen-port={free_port()}"]
+    if index == 0:
+        command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home / 'r'}"]
+    else:
+        command += [f"--address=127.0.0.1:{port}"]
+    caches = {"TORCH_EXTENSIONS_DIR": os.path.expanduser("~/.cache/torch_extensions")}
+    private = {"HOME": str(home), "TMPDIR": str(scratch), "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+    with open(log, "w") as file:
+        process = subprocess.Popen(
+            command, env=caches | os.environ | LOOPBACK_ONLY | private | env, stdout=file, stderr=file, cwd=scratch
+        )
+    deadline = time.monotonic() + 180
+    while "Ray runtime started" not in log.read_text():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            raise RuntimeError(f"Ray did not start:\n{log.read_text()[-3000:]}")
+        time.sleep(0.2)
+    return process

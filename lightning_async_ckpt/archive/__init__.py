@@ -1,0 +1,1 @@
+"""The zip container of `torch.save`, written and read without torch."""

@@ -1,0 +1,127 @@
+"""What a store holds: which paths are checkpoints, of what kind, and whether they look whole."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from .archive.directory import is_legacy_pickle, read_directory
+from .archive.stamp import Stamp
+from .errors import CorruptCheckpointError, NoCheckpointError, NotFoundError
+from .sharded import layout
+from .sharded.manifest import Manifest
+from .storage import urls
+from .storage.base import Entry, Store
+
+SUFFIXES = (".ckpt", ".pt", ".pth")
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    url: str
+    kind: Literal["file", "deepspeed", "dcp", "sharded"]  # "sharded" until a pointer tells which
+    state: Literal["committed", "uncommitted", "corrupt"]
+    size: int
+    modified: float
+    stamp: Stamp | None = None  # None if another program wrote it
+    problem: str | None = None
+    folder: str | None = None  # the URL of a sharded checkpoint's current files
+    manifest: Manifest | None = None
+    files: list[Entry] = field(default_factory=list)
+
+    @property
+    def taken(self) -> float:
+        return self.stamp.taken if self.stamp else self.modified
+
+    def require_whole(self) -> "Checkpoint":
+        if self.state != "committed":
+            raise CorruptCheckpointError(self.problem or "")
+        return self
+
+
+def examine(store: Store, url: str) -> Checkpoint | None:
+    """Look at tables of contents and sizes, not at checksums. None if `url` is no checkpoint."""
+    if entry := store.stat(url):
+        return _examine_file(store, entry)
+    children = {urls.name(child.url): child for child in store.children(url)}
+    for style in ("deepspeed", "dcp"):
+        if (pointer := children.get(layout.POINTERS[style])) and not pointer.is_folder:
+            found = Checkpoint(url, style, "committed", 0, pointer.modified)
+            try:
+                return examine_folder(store, found, layout.current_folder(store, url, style) or "")
+            except CorruptCheckpointError as error:
+                return replace(found, state="corrupt", problem=str(error))
+    if urls.BOOKKEEPING in children:
+        files = store.walk(url)
+        size, modified = sum(file.size for file in files), max((file.modified for file in files), default=0.0)
+        problem = f"{url} was never committed: its save is still running, or it failed."
+        return Checkpoint(url, "sharded", "uncommitted", size, modified, problem=problem)
+    return None
+
+
+def _examine_file(store: Store, entry: Entry) -> Checkpoint | None:
+    found = Checkpoint(entry.url, "file", "committed", entry.size, entry.modified, files=[entry])
+    try:
+        with closing(store.open(entry.url)) as reader:
+            try:
+                return replace(found, stamp=read_directory(reader).stamp)
+            except CorruptCheckpointError as error:
+                return found if is_legacy_pickle(reader) else replace(found, state="corrupt", problem=str(error))
+    except NotFoundError:
+        return None
+
+
+def examine_folder(store: Store, found: Checkpoint, name: str) -> Checkpoint:
+    """Complete `found` from one of its folders. Raises CorruptCheckpointError."""
+    folder = urls.join(found.url, name) if name else found.url
+    manifest = Manifest.read(store, folder)
+    files = store.walk(folder)
+    if manifest:
+        manifest.check_present(folder, files)
+    elif layout.tag_of(name) != name:
+        raise CorruptCheckpointError(f"{folder} has lost its manifest.")
+    elif not any(file.url.endswith((".pt", ".distcp")) for file in files):
+        raise CorruptCheckpointError(f"{folder}, which its pointer names, holds no checkpoint files.")
+    size, stamp = sum(file.size for file in files), manifest.stamp if manifest else None
+    return replace(found, size=size, stamp=stamp, folder=folder, manifest=manifest, files=files)
+
+
+def taken_at(store: Store, url: str, unless: str) -> float:
+    """When the whole checkpoint at `url` was taken: 0 if there is none, infinity if it is the save `unless`."""
+    found = examine(store, url)
+    if found is None or found.state != "committed":
+        return 0.0
+    return float("inf") if found.stamp and found.stamp.save_id == unless else found.taken
+
+
+def find(store: Store, url: str) -> Iterator[Checkpoint]:
+    """The checkpoint at `url`, or all below it."""
+    if found := examine(store, url):
+        yield found
+        return
+    for entry in store.children(url):
+        if not urls.name(entry.url).startswith(urls.BOOKKEEPING):
+            if entry.is_folder:
+                yield from find(store, entry.url)
+            elif entry.url.endswith(SUFFIXES) and (found := _examine_file(store, entry)):
+                yield found
+
+
+def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:
+    """The whole DeepSpeed checkpoint that `latest` names, or the newest one saved under `tag`."""
+    unopened = Checkpoint(url, "deepspeed", "committed", 0, 0.0)
+    if tag is None:
+        found = examine(store, url)
+        if found and found.kind == "deepspeed":
+            return found.require_whole()
+        universal = store.get(urls.join(url, "latest_universal"), limit=4096)
+        if universal and urls.is_safe_name(name := universal.decode(errors="replace").strip()):
+            return examine_folder(store, unopened, name)
+        hint = found.problem if found and found.problem else "Name the folder that holds the file `latest`."
+        raise NoCheckpointError(f"There is no DeepSpeed checkpoint at {url}. {hint}")
+    names = [urls.name(entry.url) for entry in store.children(url) if entry.is_folder]
+    ours = [name for name in names if tag in (name, layout.tag_of(name)) and Manifest.read(store, urls.join(url, name))]
+    # A folder without a manifest is stock DeepSpeed's, unless a save of ours has claimed it.
+    if not ours and (tag not in names or store.stat(urls.join(url, urls.BOOKKEEPING, f"claim-{tag}"))):
+        raise NoCheckpointError(f"There is no committed DeepSpeed checkpoint with the tag {tag!r} at {url}.")
+    return max((examine_folder(store, unopened, name) for name in ours or [tag]), key=lambda found: found.taken)

@@ -1,0 +1,1 @@
+"""`torch.distributed.checkpoint`'s layout, written through the saver and read from any store."""

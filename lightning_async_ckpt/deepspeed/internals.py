@@ -1,0 +1,73 @@
+"""Every use of DeepSpeed's private API. tests/deepspeed/test_internals.py fails when one of them moves."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ..errors import CheckpointError
+from ..patching import shadowed
+
+# By exact class: subclasses (SuperOffload, ZenFlow) change their state during the backward pass.
+_MASTER_WEIGHTS = {
+    "DeepSpeedZeroOptimizer": "single_partition_of_fp32_groups",
+    "DeepSpeedZeroOptimizer_Stage3": "fp32_partitioned_groups_flat",
+    "BF16_Optimizer": "fp32_groups_flat_partition",
+}
+_OPTIMIZER_WRITERS = (
+    *("step", "load_state_dict", "refresh_fp32_params", "offload_states"),
+    *("set_full_hp_param", "set_local_hp_param"),
+)
+
+
+def refuse_unsafe_config(config: Mapping[str, Any] | None) -> None:
+    config = config or {}
+    zero = config.get("zero_optimization")
+    zero = zero if isinstance(zero, Mapping) else {}
+    checkpoint = config.get("checkpoint") or {}
+    if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_optimizer", "offload_param")):
+        problem = "NVMe offload keeps state in swap files that DeepSpeed copies by itself. Offload to the CPU"
+    elif checkpoint.get("use_node_local_storage"):
+        problem = "checkpoint.use_node_local_storage makes several ranks write the same file. Remove that option"
+    elif checkpoint.get("writer") or config.get("datastates"):
+        problem = "the DeepSpeed config names a checkpoint writer of its own. Remove that option"
+    else:
+        return
+    raise CheckpointError(f"Checkpoints cannot be saved in the background: {problem}, or do without this package.")
+
+
+def config_of(engine: Any) -> Any:
+    """As a dict, even where the engine was given a file's path."""
+    return engine._config._param_dict
+
+
+def master_weights(engine: Any) -> list[torch.Tensor] | None:
+    """This rank's fp32 partitions; None unless only `writers` change them."""
+    attribute = _MASTER_WEIGHTS.get(type(engine.optimizer).__name__)
+    return list(getattr(engine.optimizer, attribute)) if attribute else None
+
+
+def writers(engine: Any) -> Iterator[tuple[Any, str]]:
+    """The methods that change the fp32 partitions or the optimizer's state, as (owner, name)."""
+    yield from ((engine.optimizer, name) for name in _OPTIMIZER_WRITERS if hasattr(engine.optimizer, name))
+    # Below stage 3, `safe_set_full_fp32_param` goes through the parameter.
+    yield from ((p, "set_full_hp_param") for p in engine.module.parameters() if hasattr(p, "set_full_hp_param"))
+
+
+def own_files(engine: Any, with_optimizer: bool) -> list[str]:
+    """The names that this rank will surely load, if the checkpoint has them."""
+    names = [os.path.basename(engine._get_ckpt_name("", ""))]
+    if with_optimizer and engine.zero_optimization() and hasattr(engine.optimizer, "dp_process_group"):
+        name = os.path.basename(engine._get_zero_ckpt_name("", "")).removeprefix("bf16_")
+        names += [name, f"bf16_{name}"]
+    return names
+
+
+def gather_zero3_weights(engine: Any) -> Any:
+    return engine._zero3_consolidated_16bit_state_dict()
+
+
+def universal_mode(engine: Any) -> AbstractContextManager[None]:
+    return shadowed(engine._config, load_universal_checkpoint=True)

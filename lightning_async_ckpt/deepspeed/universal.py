@@ -1,0 +1,62 @@
+"""Resume on another number of ranks, through DeepSpeed's universal checkpoints."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .. import ranks
+from ..catalog import Checkpoint
+from ..errors import CheckpointError
+from ..reporting import log
+from ..restore.files import download
+from ..sharded.layout import LIGHTNING_TAG
+from ..storage import urls
+from ..storage.base import Store
+
+
+@contextmanager
+def converted(store: Store, checkpoint: Checkpoint, concurrency: int) -> Iterator[str]:
+    """On every rank. Yields a local folder that holds the checkpoint in universal form."""
+    root = Path(tempfile.gettempdir(), ranks.from_first(lambda: f"async-ckpt-{uuid.uuid4().hex}"))
+    # One rank converts for all that see the same temporary directory: the one that makes the folder.
+    converts = False
+    with suppress(FileExistsError):
+        root.mkdir(mode=0o700)
+        converts = True
+    try:
+        ranks.together(lambda: _convert(store, checkpoint, root, concurrency) if converts else None)
+        yield str(root)
+        ranks.gather(None)
+    finally:
+        if converts:
+            shutil.rmtree(root, ignore_errors=True)
+
+
+def _convert(store: Store, checkpoint: Checkpoint, root: Path, concurrency: int) -> None:
+    assert checkpoint.folder
+    source, target = root / "sharded", root / LIGHTNING_TAG
+    for file in checkpoint.files:
+        name = urls.relative(file.url, checkpoint.folder)
+        if name.endswith(".pt") and urls.is_safe_name(name):
+            download(store, file.url, os.path.join(source, name), concurrency, always=True)
+    if (source / "zero").is_dir():
+        source.rename(target)
+    else:
+        log.info("%s is from another number of ranks. Converting it in %s.", checkpoint.url, root)
+        command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
+        command += ["--input_folder", str(source), "--output_folder", str(target)]
+        command += ["--num_extract_workers", "2", "--num_merge_workers", "2"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise CheckpointError(
+                f"ds_to_universal could not convert {checkpoint.url} for this number of ranks. Resume with the number "
+                f"that saved it. Its output ends:\n{result.stderr[-2000:]}"
+            )
+        shutil.rmtree(source)
+    (root / "latest_universal").write_text(LIGHTNING_TAG)

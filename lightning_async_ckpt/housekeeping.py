@@ -1,0 +1,59 @@
+"""Remove and link whole checkpoints, single-file or sharded."""
+
+from .errors import CheckpointError, NotFoundError
+from .sharded import layout
+from .sharded.manifest import Manifest
+from .sharded.rendezvous import FAILED
+from .storage import urls
+from .storage.base import Store
+from .storage.copying import copy_file
+
+
+def remove(store: Store, url: str, last_save_id: str | None = None) -> None:
+    """Remove the checkpoint at `url`, sparing what faster ranks have stored there for saves after `last_save_id`."""
+    if url == "/" or urls.parent(url).endswith(":/"):
+        raise CheckpointError(f"{url} is a whole bucket or disk, not a checkpoint.")
+    if store.is_link(url) or store.stat(url):
+        store.delete([url])
+        return
+    files = [entry.url for entry in store.walk(url) if not _is_spared(urls.relative(entry.url, url), last_save_id)]
+    # The pointer goes first, so that readers see the checkpoint whole or not at all.
+    pointers = [file for file in files if urls.relative(file, url) in layout.POINTERS.values()]
+    store.delete(pointers)
+    store.delete([file for file in files if file not in pointers])
+    store.prune(url)
+
+
+def _is_spared(name: str, last_save_id: str | None) -> bool:
+    match = layout.SAVE_ID.search(name)
+    if not (match and last_save_id):
+        return False
+    run, number = last_save_id.split("-")
+    # Other ranks may still be waiting to hear of a failure.
+    return match.group(1) == run and (int(match.group(2)) > int(number) or urls.name(name) == FAILED)
+
+
+def link(store: Store, source: str, url: str) -> None:
+    """Make `url` show the checkpoint at `source`: a symbolic link where there are any, and a copy elsewhere."""
+    if store.symlink(source, url):
+        return
+    if store.stat(source):
+        copy_file(store, source, url)
+        return
+    for style in layout.POINTERS:
+        name = layout.current_folder(store, source, style)
+        if name and (manifest := Manifest.read(store, urls.join(source, name))):
+            _copy_sharded(store, source, name, manifest, url)
+            return
+    raise NotFoundError(f"Checkpoint file not found: {source}")
+
+
+def _copy_sharded(store: Store, source: str, name: str, manifest: Manifest, url: str) -> None:
+    target = layout.fresh_folder(manifest.tag, manifest.stamp.save_id)
+    for file in manifest.files:
+        copy_file(store, urls.join(source, name, file), urls.join(url, target, file))
+    scripts = [entry.url for entry in store.children(source) if entry.url.endswith(".py")]
+    root_files = {urls.name(script): store.get(script) or b"" for script in scripts}
+    pointer = store.get(urls.join(source, layout.DCP_METADATA), 1 << 30) if manifest.style == "dcp" else target.encode()
+    previous = layout.publish(store, url, target, manifest, root_files, pointer)
+    layout.retire(store, url, target, manifest, previous)

@@ -1,0 +1,5 @@
+"""The adapter for Ray Train."""
+
+from .callback import RayAsyncReportCallback
+
+__all__ = ["RayAsyncReportCallback"]

@@ -1,0 +1,164 @@
+"""Save into the run's storage, and tell Ray only once the checkpoint is committed."""
+
+import copy
+import time
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import ray.train
+from lightning.pytorch.callbacks import Callback
+from ray.train import Checkpoint, CheckpointConsistencyMode, CheckpointUploadMode
+
+from .. import catalog
+from ..errors import CheckpointError, SettingsError
+from ..lightning.companion import companion
+from ..lightning.plugin import AsyncS3CheckpointIO, plugin_of
+from ..settings import Settings
+from ..storage import urls
+from ..storage.access import Access
+from . import internals
+
+
+class RayAsyncReportCallback(Callback):
+    """Replaces `RayTrainReportCallback`. It saves after every epoch, unless told otherwise.
+
+    `validation` is passed on to `ray.train.report`. With `resume`, a restarted attempt continues from Ray's latest
+    checkpoint unless `fit` is given a `ckpt_path`. `settings` are for the plugin, which is installed if absent.
+    """
+
+    CHECKPOINT_NAME = "checkpoint.ckpt"
+
+    def __init__(
+        self,
+        checkpoint_upload_mode: Any = None,  # accepted so that swapping the class is the only change
+        validation: Any = False,
+        checkpoint_frequency: int | None = None,
+        *,
+        every_n_epochs: int | None = None,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        resume: bool = True,
+        **settings: Any,
+    ) -> None:
+        counts = {
+            "checkpoint_frequency": checkpoint_frequency,
+            "every_n_epochs": every_n_epochs,
+            "every_n_train_steps": every_n_train_steps,
+        }
+        for name, count in counts.items():
+            if count is not None and (type(count) is not int or count < 1):
+                raise SettingsError(f"{name}={count!r} is not valid. Give a whole number from 1.")
+        if not isinstance(train_time_interval, timedelta | None):
+            raise SettingsError(f"train_time_interval={train_time_interval!r} is not valid. Give a timedelta.")
+        Settings.read(**settings)
+        if internals.worker_state() is None:
+            raise CheckpointError(
+                "RayAsyncReportCallback works only inside the training function of a TorchTrainer (Ray Train V2). "
+                "With Ray Tune, run a TorchTrainer in each trial."
+            )
+        by_epoch = every_n_train_steps is None and train_time_interval is None
+        self._epochs = every_n_epochs or checkpoint_frequency or int(by_epoch)
+        self._steps, self._interval = every_n_train_steps, train_time_interval
+        self._validation, self._resume, self._settings = validation, resume, settings
+        self._prefix, self._count, self._saved_step, self._saved_at = "", 0, 0, 0.0
+        companion()
+
+    def make_plugin(self) -> AsyncS3CheckpointIO:
+        settings, self._settings = self._settings, {}
+        return AsyncS3CheckpointIO(**settings)
+
+    def _connect(self, trainer: Any) -> tuple[AsyncS3CheckpointIO, Access, str]:
+        io, storage = plugin_of(trainer), ray.train.get_context().get_storage()
+        assert io
+        if self._settings:
+            raise SettingsError("Give settings to the Trainer's AsyncS3CheckpointIO or to this callback, not to both.")
+        access = Access(filesystem=storage.storage_filesystem)
+        folder = access.on_filesystem(storage.experiment_fs_path)
+        io.saver.access.mount(folder, access)
+        return io, access, folder
+
+    def resume_path(self, trainer: Any) -> str | None:
+        """Only for an attempt's first `fit`: later, the latest checkpoint is this attempt's own."""
+        state, checkpoint = internals.worker_state() or {}, ray.train.get_checkpoint()
+        if not self._resume or checkpoint is None or state.get("has_fitted"):
+            return None
+        io, access, _ = self._connect(trainer)
+        url = urls.join(access.on_filesystem(checkpoint.path), self.CHECKPOINT_NAME)
+        if catalog.examine(io.saver.store(url), url) is None:
+            raise CheckpointError(
+                f"Cannot resume: Ray's latest checkpoint, {checkpoint.path}, has no {self.CHECKPOINT_NAME}. "
+                "Pass ckpt_path to fit, or resume=False to RayAsyncReportCallback."
+            )
+        return url
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        io, _, folder = self._connect(trainer)
+        if io.fit is None:
+            return
+        state = internals.worker_state()
+        assert state is not None
+        state["has_fitted"] = True
+        internals.amend_reports(keep_metrics_from_blocking)
+        io.saver.run_folder = folder
+        io.fit.prepare(folder)
+        # Unique to this attempt, so nothing that a failed one still writes can land in its folders.
+        name = f"checkpoint_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
+        self._prefix, self._count = trainer.strategy.broadcast(name), 0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+
+    def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
+        if trainer.global_step == self._saved_step:
+            return
+        due = self._steps is not None and trainer.global_step % self._steps == 0
+        if self._interval is not None:
+            elapsed = time.monotonic() - self._saved_at >= self._interval.total_seconds()
+            due |= trainer.strategy.broadcast(elapsed)  # clocks differ, and every worker must report
+        if due:
+            self._save_and_report(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._epochs and (trainer.current_epoch + 1) % self._epochs == 0:
+            self._save_and_report(trainer)
+
+    def _save_and_report(self, trainer: Any) -> None:
+        io, storage = plugin_of(trainer), ray.train.get_context().get_storage()
+        assert io and io.fit and io.saver.run_folder
+        metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
+        metrics |= {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        self._count += 1
+        name = f"{self._prefix}_{self._count:06d}"
+        earlier = io.last_ticket
+        with io.overlapped():
+            trainer.save_checkpoint(urls.join(io.saver.run_folder, name, self.CHECKPOINT_NAME), weights_only=False)
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        ticket = io.last_ticket if io.last_ticket is not earlier else None
+
+        def wait_for_commit(checkpoint: Checkpoint, name: str) -> Checkpoint:
+            assert ticket
+            ticket.wait()
+            return checkpoint
+
+        stored = Checkpoint(storage.build_checkpoint_path_from_name(name), storage.storage_filesystem)
+        ray.train.report(
+            metrics,
+            checkpoint=stored if ticket else None,
+            checkpoint_dir_name=name,
+            checkpoint_upload_mode=CheckpointUploadMode.ASYNC,
+            delete_local_checkpoint_after_upload=False,
+            checkpoint_upload_fn=wait_for_commit,
+            validation=self._validation if ticket else False,
+        )
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._count:
+            ray.train.get_all_reported_checkpoints(consistency_mode=CheckpointConsistencyMode.COMMITTED)
+
+
+def keep_metrics_from_blocking(report: internals.Report) -> None:
+    """Ray keeps reports in order, so a plain one would wait for the upload that is ahead of it."""
+    if report["checkpoint"] is None and internals.has_unregistered_reports():
+        report["checkpoint_upload_mode"] = CheckpointUploadMode.ASYNC
+        report["metrics"] = copy.deepcopy(report["metrics"])

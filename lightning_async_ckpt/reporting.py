@@ -1,0 +1,40 @@
+"""The package's log, and the progress bar of a wait."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from tqdm.auto import tqdm
+
+from .ticket import Ticket
+
+log = logging.getLogger("lightning_async_ckpt")
+
+
+def show_log() -> None:
+    """Make the log visible by default, as Lightning does its own, unless the user has set it up."""
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.addFilter(lambda record: not logging.getLogger().handlers)  # the script may add its own later
+        log.addHandler(handler)
+
+
+def wait_with_bar(tickets: Sequence[Ticket], is_over: Callable[[float], bool], visible: bool) -> None:
+    """Call `is_over`, which may block for the seconds that it is given, until it is true."""
+    saves = [ticket for ticket in tickets if ticket.action == "save"]
+    started = time.monotonic()
+    bar = None
+    try:
+        while not is_over(0.2):
+            if bar is None and visible and saves and time.monotonic() - started > 0.5:
+                total = sum(ticket.size for ticket in saves)
+                bar = tqdm(desc="Uploading checkpoints", total=total, unit="B", unit_scale=True, unit_divisor=1024)
+            if bar is not None:
+                bar.update(sum(min(ticket.done, ticket.size) for ticket in saves) - bar.n)
+        if bar is not None:
+            bar.update(sum(ticket.size for ticket in saves if ticket.state == "committed") - bar.n)
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,161 @@
+"""One frozen settings object, read from arguments and the environment."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .errors import SettingsError
+from .units import GIB, MIB, format_size, parse_size
+
+VARIABLE = "LIGHTNING_ASYNC_CKPT"
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Build it with `Settings.read`, which checks the values. docs/settings.md describes each one."""
+
+    url: str | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    filesystem: Any = field(default=None, repr=False)
+    memory_budget: int | None = None
+    when_full: Literal["wait", "supersede"] = "wait"
+    defer: Literal["none", "optimizer", "parameters"] = "optimizer"
+    on_error: Literal["raise", "warn"] = "raise"
+    consolidate: bool = False
+    part_size: int = 16 * MIB
+    concurrency: int = 32
+    bandwidth: int | None = None
+    reuse: bool = True
+    retry_timeout: float = 300.0
+    commit_timeout: float = 1800.0
+    grace: float = 120.0
+    spill_dir: str | None = None
+    spill_limit: int = 100 * GIB
+
+    @classmethod
+    def read(
+        cls, *, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None, **arguments: Any
+    ) -> "Settings":
+        """Arguments win over `LIGHTNING_ASYNC_CKPT_*` variables. Raises SettingsError."""
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            raise SettingsError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+        if storage_options and filesystem is not None:
+            raise SettingsError("Give storage_options or filesystem, not both: a filesystem has its own options.")
+        values = _from_environment()
+        for name, value in arguments.items():
+            if name not in _PARSERS:
+                known = [*_PARSERS, "storage_options", "filesystem"]
+                raise SettingsError(f"There is no setting {name!r}. {_suggest(name, known)}")
+            if value is not None:
+                values[name] = _parse(name, value, label=name)
+        return cls(storage_options=storage_options, filesystem=filesystem, **values)
+
+
+def read_toggle() -> bool | str:
+    """The value of LIGHTNING_ASYNC_CKPT: off, on, or the place that checkpoints go to."""
+    value = os.environ.get(VARIABLE, "").strip()
+    if value.lower() in _ON + _OFF:
+        return value.lower() in _ON
+    if "://" in value or value.startswith(("/", "./", "../", "~")):
+        return value
+    raise SettingsError(
+        f"{VARIABLE}={value!r} is not understood. Use 1 (on), 0 (off), "
+        "a URL such as s3://bucket/run, or a path that starts with / or ./"
+    )
+
+
+def check_variable_names() -> None:
+    """Reject a variable that is plainly meant for this package but is none of its names."""
+    known = [VARIABLE, *(f"{VARIABLE}_{name.upper()}" for name in _PARSERS)]
+    for name in os.environ.keys() - known:
+        if name.upper().startswith(VARIABLE) or difflib.get_close_matches(name.upper(), known, cutoff=0.85):
+            raise SettingsError(f"There is no variable {name}. {_suggest(name.upper(), known)}")
+
+
+def _from_environment() -> dict[str, Any]:
+    check_variable_names()
+    toggle = read_toggle()
+    values: dict[str, Any] = {"url": toggle} if isinstance(toggle, str) else {}
+    for name in _PARSERS:
+        variable = f"{VARIABLE}_{name.upper()}"
+        if text := os.environ.get(variable, "").strip():
+            values[name] = _parse(name, text, label=variable)
+    return values
+
+
+def _parse(name: str, value: Any, label: str) -> Any:
+    parser, expected = _PARSERS[name]
+    try:
+        return parser(value)
+    except (TypeError, ValueError):
+        raise SettingsError(f"{label}={value!r} is not valid. Give {expected}.") from None
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {close[0]}?" if close else f"The names are: {', '.join(known)}."
+
+
+_Parser = tuple[Callable[[Any], Any], str]
+
+
+def _number(convert: Callable[[str], float], low: float, high: float, expected: str) -> _Parser:
+    def parse(value: Any) -> float:
+        number = convert(str(value))
+        if not low <= number <= high:
+            raise ValueError
+        return number
+
+    return parse, expected
+
+
+def _size(low: int, high: float = math.inf) -> _Parser:
+    bounds = f"at least {format_size(low)}" + (f" and at most {format_size(high)}" if high < math.inf else "")
+    return _number(parse_size, low, high, f"a size such as '64MiB' or a number of bytes, {bounds}")
+
+
+def _choice(*choices: str) -> _Parser:
+    return lambda value: choices[choices.index(str(value).lower())], " or ".join(map(repr, choices))
+
+
+def _flag(value: Any) -> bool:
+    if str(value).lower() not in _ON + _OFF:
+        raise ValueError
+    return str(value).lower() in _ON
+
+
+def _place(value: Any) -> str:
+    if not os.fspath(value):
+        raise ValueError
+    return os.fspath(value)
+
+
+def _directory(value: Any) -> str:
+    if "://" in _place(value):
+        raise ValueError
+    return os.path.abspath(os.path.expanduser(value))
+
+
+_SECONDS = _number(float, 0, 1e9, "a number of seconds")
+_PARSERS: dict[str, _Parser] = {
+    "url": (_place, "a URL or a path"),
+    "memory_budget": _size(16 * MIB),
+    "when_full": _choice("wait", "supersede"),
+    "defer": _choice("none", "optimizer", "parameters"),
+    "on_error": _choice("raise", "warn"),
+    "consolidate": (_flag, "true or false"),
+    "part_size": _size(5 * MIB, 5 * GIB),
+    "concurrency": _number(int, 1, 512, "a whole number from 1 to 512"),
+    "bandwidth": _size(64 << 10),
+    "reuse": (_flag, "true or false"),
+    "retry_timeout": _SECONDS,
+    "commit_timeout": _SECONDS,
+    "grace": _SECONDS,
+    "spill_dir": (_directory, "a local directory"),
+    "spill_limit": _size(MIB),
+}

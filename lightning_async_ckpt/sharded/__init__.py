@@ -1,0 +1,1 @@
+"""Checkpoints of many files, written by many ranks, committed through storage alone."""

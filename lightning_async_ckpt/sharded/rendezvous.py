@@ -1,0 +1,207 @@
+"""How the ranks of one save agree on its folder and its outcome, through storage alone.
+
+Each rank stores its files and then a receipt. Rank 0 commits once it has read every receipt, and
+then deletes them: a receipt that vanishes means "committed". A file named `failed` means the opposite.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..archive.stamp import Stamp
+from ..errors import CheckpointError
+from ..storage import urls
+from ..storage.base import Features, Store
+from ..storage.retry import Retry
+from . import dcp_metadata, layout
+from .manifest import Manifest, StoredFile, Style, files_from_json, files_to_json
+
+FAILED = "failed"
+RECEIPT = "receipt-"
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One rank's place in a sharded save."""
+
+    rank: int
+    world_size: int
+    style: Style
+    tag: str
+    move_pointer: bool = True
+    root_files: Mapping[str, bytes] = field(default_factory=dict)  # rank 0's small files, beside the pointer
+    index: Any = None  # JSON: this rank's share of DCP's metadata
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    folder: str
+    files: dict[str, StoredFile]
+    patience: float  # how long its rank waits for the commit, so that `gc` keeps off
+    index: Any = None
+
+    def encode(self) -> bytes:
+        fields = {"folder": self.folder, "patience": self.patience, "index": self.index}
+        return json.dumps(fields | {"files": files_to_json(self.files)}).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Receipt":
+        fields = json.loads(data)
+        return cls(fields["folder"], files_from_json(fields["files"]), float(fields["patience"]), fields["index"])
+
+
+class PeerFailedError(CheckpointError):
+    """The save failed on another rank, and can never commit."""
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+
+
+class Rendezvous:
+    def __init__(self, store: Store, features: Features, url: str, stamp: Stamp, shard: Shard) -> None:
+        self._store, self._features, self._url, self._stamp, self._shard = store, features, url, stamp, shard
+        self._room = urls.join(url, urls.BOOKKEEPING, stamp.save_id)
+        self._claim = urls.join(url, urls.BOOKKEEPING, f"claim-{shard.tag}")
+        self._receipt = urls.join(self._room, f"{RECEIPT}{shard.rank}")
+        self._failure = urls.join(self._room, FAILED)
+        self._may_commit = False  # whether a commit could still happen without this rank
+
+    def choose_folder(self) -> str:
+        """The tag itself if nothing has used it, or else a fresh name. Every rank gets the same answer."""
+        store, tag, save_id = self._store, self._shard.tag, self._stamp.save_id
+        fresh = layout.fresh_folder(tag, save_id)
+        if self._shard.style == "dcp" or not self._features.exclusive_create:
+            return fresh
+        decision = urls.join(self._room, "folder")
+        if (chosen := store.get(decision)) is None:
+            # The claim shuts out other jobs; the decision, written once, binds this job's ranks.
+            store.create(self._claim, save_id.encode())
+            free = store.get(self._claim) == save_id.encode() and not store.children(urls.join(self._url, tag))
+            store.create(decision, (tag if free else fresh).encode())
+            chosen = store.get(decision)
+        return tag if chosen == tag.encode() else fresh
+
+    def hand_in(self, receipt: Receipt) -> None:
+        if self._shard.rank:
+            self._may_commit = True
+            if not self._is_published(receipt):  # it is, where a restarted uploader repeats this step
+                self._store.put(self._receipt, receipt.encode())
+
+    def _is_published(self, receipt: Receipt) -> bool:
+        manifest = Manifest.read(self._store, urls.join(self._url, receipt.folder))
+        return manifest is not None and manifest.stamp.save_id == self._stamp.save_id
+
+    def settle(self, receipt: Receipt, patience: Callable[[], float]) -> None:
+        """Return once the save is committed. `patience` gives the seconds to wait, and may shrink meanwhile."""
+        if self._shard.rank:
+            self._follow(receipt, patience)
+        else:
+            self._lead(receipt, patience)
+
+    def _polls(self, patience: Callable[[], float], longest_pause: float) -> Iterator[None]:
+        started, pause = time.monotonic(), 0.02
+        while True:
+            expired = time.monotonic() - started >= patience()
+            yield
+            if expired:
+                return
+            self._store.retry.sleep(pause)
+            pause = min(pause * 1.5, longest_pause)
+
+    def _lead(self, own: Receipt, patience: Callable[[], float]) -> None:
+        store, shard = self._store, self._shard
+        folder = urls.join(self._url, own.folder)
+        manifest = Manifest.read(store, folder)
+        resumed = manifest is not None and manifest.stamp.save_id == self._stamp.save_id
+        if resumed and (not shard.move_pointer or layout.current_folder(store, self._url, shard.style) == own.folder):
+            previous = None
+        else:
+            receipts = self._collect(own, patience)
+            files = {name: file for receipt in receipts for name, file in receipt.files.items()}
+            if any(receipt.folder != own.folder for receipt in receipts):
+                raise CheckpointError("the ranks chose different folders. Do they all reach the same store?")
+            manifest = Manifest(self._stamp, shard.style, shard.tag, shard.world_size, files)
+            manifest.check_present(folder, store.walk(folder))
+            pointer = own.folder.encode()
+            if shard.style == "dcp":
+                pointer = dcp_metadata.build(own.folder, [receipt.index for receipt in receipts])
+            self._may_commit = True
+            previous = layout.publish(
+                store, self._url, own.folder, manifest, shard.root_files, pointer if shard.move_pointer else None
+            )
+        assert manifest
+        self._clear_room()
+        if shard.move_pointer or previous is None or layout.tag_of(previous) != shard.tag:
+            with suppress(CheckpointError):  # the save stands; `gc` finds what stays
+                layout.retire(store, self._url, own.folder, manifest, previous)
+
+    def _collect(self, own: Receipt, patience: Callable[[], float]) -> list[Receipt]:
+        receipts = {0: own}
+        with ThreadPoolExecutor(16) as pool:
+            for _ in self._polls(patience, longest_pause=0.25):
+                new = [rank for rank in self._ranks_present() if rank not in receipts]
+                fetched = pool.map(lambda rank: self._store.get(urls.join(self._room, f"{RECEIPT}{rank}")), new)
+                receipts |= {rank: Receipt.decode(data) for rank, data in zip(new, fetched, strict=True) if data}
+                if len(receipts) == self._shard.world_size:
+                    return [receipts[rank] for rank in sorted(receipts)]
+        raise self._timeout([rank for rank in range(self._shard.world_size) if rank not in receipts], patience())
+
+    def _ranks_present(self) -> list[int]:
+        names = [urls.name(entry.url) for entry in self._store.children(self._room)]
+        if FAILED in names:
+            self._raise_if_failed()
+        return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
+
+    def _follow(self, own: Receipt, patience: Callable[[], float]) -> None:
+        # Longer than rank 0 waits, so that its verdict is the one that counts.
+        for _ in self._polls(lambda: patience() * 1.25 + 2, longest_pause=1 + self._shard.world_size / 256):
+            waiting = self._store.stat(self._receipt)
+            self._raise_if_failed()
+            if not waiting:
+                return
+        present = self._ranks_present()
+        raise self._timeout(
+            [rank for rank in range(1, self._shard.world_size) if rank not in present] or [0], patience()
+        )
+
+    def _raise_if_failed(self) -> None:
+        if data := self._store.get(self._failure):
+            failure = json.loads(data)
+            self._may_commit &= not failure["final"]
+            raise PeerFailedError(f"rank {failure['rank']} reports: {failure['reason']}")
+
+    def _timeout(self, ranks: list[int], seconds: float) -> CheckpointError:
+        return CheckpointError(
+            f"{name_ranks(ranks)} did not finish within {seconds:g} s. "
+            "Look in that rank's log; if it is only slow, raise commit_timeout."
+        )
+
+    def _clear_room(self) -> None:
+        store = self._store
+        store.delete([entry.url for entry in store.walk(self._room)])
+        if store.get(self._claim) == self._stamp.save_id.encode():
+            store.delete([self._claim])
+        store.prune(self._room)
+        if not store.walk(urls.parent(self._room)):
+            store.prune(urls.parent(self._room))
+
+    def withdraw(self, error: Exception, stored: list[str]) -> bool:
+        """Tell the other ranks of a failure, and delete this rank's files if no commit can need them.
+
+        Returns whether the store took the news; if it did not, the save can still be tried again.
+        """
+        store = self._store.with_retry(Retry(5))
+        with suppress(CheckpointError):
+            if not isinstance(error, PeerFailedError):
+                failure = {"rank": self._shard.rank, "reason": str(error), "final": not self._may_commit}
+                store.put(self._failure, json.dumps(failure).encode())
+            if not self._may_commit:
+                store.delete([self._receipt, *stored])
+            return True
+        return False

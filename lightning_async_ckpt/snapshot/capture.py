@@ -1,0 +1,38 @@
+"""Freeze all of a state but its tensors' bytes, as `torch.save` would."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..archive.layout import Archive
+from ..torch_internals import pickle_state
+from .ownership import Regions
+
+
+def _storage_of(data: bytes | memoryview) -> torch.UntypedStorage:
+    return torch.frombuffer(
+        data if isinstance(data, memoryview) else bytearray(data), dtype=torch.uint8
+    ).untyped_storage()
+
+
+_FIXED_RECORDS = [("byteorder", _storage_of(sys.byteorder.encode())), ("version", _storage_of(b"3\n"))]
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    """The records of one archive, in file order. Their storages are still training's own."""
+
+    records: list[tuple[str, torch.UntypedStorage]]
+
+    @classmethod
+    def of(cls, state: Any, frozen: Regions | None = None) -> "Capture":
+        skeleton, storages = pickle_state(state)
+        records = [(f"data/{key}", storage) for key, storage in enumerate(storages)]
+        # What is least likely to change goes first, so that its offsets hold from one checkpoint to the next.
+        records.sort(key=lambda record: (not (frozen and frozen.covers(record[1])), -record[1].nbytes()))
+        return cls([*records, ("data.pkl", _storage_of(skeleton)), *_FIXED_RECORDS])
+
+    def archive(self, comment: bytes = b"") -> Archive:
+        return Archive(tuple((name, storage.nbytes()) for name, storage in self.records), comment)

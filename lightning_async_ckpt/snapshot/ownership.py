@@ -1,0 +1,50 @@
+"""What the caller knows about the tensors of a save."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    to_local = getattr(tensor, "to_local", None)
+    if to_local is None:
+        return tensor
+    with torch.no_grad():
+        local: torch.Tensor = to_local()
+    return local
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_inference()
+
+
+class Regions:
+    """The memory behind some tensors."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+        self.tensors = [local for tensor in tensors if is_ordinary(local := local_part(tensor))]
+        storages = (tensor.untyped_storage() for tensor in self.tensors)
+        self._ends = {storage.data_ptr(): storage.data_ptr() + storage.nbytes() for storage in storages}
+        self._starts = sorted(self._ends)
+
+    def covers(self, storage: torch.UntypedStorage) -> bool:
+        if not self._starts:
+            return False
+        start = storage.data_ptr()
+        index = bisect_right(self._starts, start)
+        return index > 0 and start + storage.nbytes() <= self._ends[self._starts[index - 1]]
+
+
+@dataclass(frozen=True, slots=True)
+class Ownership:
+    # Nothing changes these before the caller's next `Saver.fence`, so they are copied in the background.
+    deferrable: Regions = field(default_factory=Regions)
+    # These will probably be the same next time. They go first in the file, where they can stay on the server.
+    frozen: Regions = field(default_factory=Regions)
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(local.nbytes for tensor in tensors if is_ordinary(local := local_part(tensor)))

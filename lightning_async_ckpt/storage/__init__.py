@@ -1,0 +1,1 @@
+"""S3, local paths and any other fsspec filesystem, behind one small interface."""

@@ -1,0 +1,178 @@
+"""The interface of a store. Addresses are canonical URLs. Any method may raise StoreError."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import CorruptCheckpointError, NotFoundError, RequestRejectedError
+from ..units import MIB
+from .retry import Retry
+
+Pace = Callable[[int], None]
+"""Called with a byte count before those bytes are sent. It may sleep or raise."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    url: str
+    size: int
+    modified: float
+    is_folder: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """What `Store.check` found out."""
+
+    integrity: Literal["crc32", "md5", "none"] = "none"
+    exclusive_create: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    number: int  # from 1
+    offset: int
+    size: int
+    crc: int
+    views: Sequence[memoryview]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredRange:
+    """The start of some bytes in one version of a stored file."""
+
+    url: str
+    version: str
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """An upload that was neither committed nor aborted."""
+
+    url: str
+    token: str
+
+
+class Reader(ABC):
+    """One version of a file. Safe to use from many threads."""
+
+    url: str
+    size: int
+    version: str | None = None  # for `StoredRange`
+
+    @abstractmethod
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        """Fill `views` with consecutive bytes. Raises ObjectChangedError if the file has been replaced."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        if size:
+            self.read_into(offset, [memoryview(buffer)])
+        return bytes(buffer)
+
+    def close(self) -> None:  # noqa: B027
+        """Most readers hold nothing."""
+
+
+class Upload(ABC):
+    """A file that no reader sees until `commit`."""
+
+    parallel = True  # whether parts may arrive together and in any order
+    unfinished: Unfinished | None = None  # what to abort if this process dies
+    may_have_twin = False  # a request to start it got no answer, so a second, empty upload may exist
+
+    @abstractmethod
+    def write(self, part: Part, pace: Pace) -> None:
+        """Raises UploadLostError if the store has forgotten the upload."""
+
+    def copy(self, part: Part, source: StoredRange) -> bool:
+        """Fill the part on the server. False if the caller must `write` it instead."""
+        return False
+
+    @abstractmethod
+    def commit(self) -> str | None:
+        """Replace the file in one step. Returns its version if `copy` can read from it."""
+
+
+class Store(ABC):
+    can_copy = False
+    retry = Retry(30)
+
+    def with_retry(self, retry: Retry) -> "Store":
+        store = copy.copy(self)
+        store.retry = retry
+        return store
+
+    @abstractmethod
+    def check(self, folder: str) -> Features:
+        """Write, read, list and delete in `folder`, and leave nothing there."""
+
+    @abstractmethod
+    def stat(self, url: str) -> Entry | None:
+        """None unless `url` is a file."""
+
+    @abstractmethod
+    def children(self, folder: str) -> list[Entry]:
+        """The files and folders directly in `folder`; none if it is missing."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> list[Entry]:
+        """Every file below `folder`."""
+
+    @abstractmethod
+    def open(self, url: str) -> Reader:
+        """Raises NotFoundError."""
+
+    @abstractmethod
+    def put(self, url: str, data: bytes) -> None:
+        """Replace a small file in one step."""
+
+    def create(self, url: str, data: bytes) -> None:
+        """Write a small file unless one exists. Needs `Features.exclusive_create`; read it to learn who won."""
+        raise RequestRejectedError("This store cannot create a file exclusively.")
+
+    @abstractmethod
+    def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
+        """Start a file of `parts` parts. `copying` says that `Upload.copy` will be called."""
+
+    @abstractmethod
+    def delete(self, urls: Sequence[str]) -> None:
+        """Delete exactly these files. A missing one is no error."""
+
+    def prune(self, folder: str) -> None:  # noqa: B027
+        """Delete `folder` and the folders below it where they hold no file."""
+
+    def symlink(self, source: str, url: str) -> bool:
+        """Point `url` at `source` in one step. False on a store without links."""
+        return False
+
+    def is_link(self, url: str) -> bool:
+        return False
+
+    def unfinished(self, url: str) -> list[Unfinished]:
+        """The unfinished uploads of one file that `walk` does not show."""
+        return []
+
+    def abort(self, upload: Unfinished) -> None:
+        """Discard an unfinished upload. A missing one is no error."""
+        self.delete([upload.token])
+
+    def get(self, url: str, limit: int = 256 * MIB) -> bytes | None:
+        """A small file, or None if it is missing. Raises CorruptCheckpointError above `limit` bytes."""
+        try:
+            reader = self.open(url)
+        except NotFoundError:
+            return None
+        try:
+            check_small(url, reader.size, limit)
+            return reader.read(0, reader.size)
+        finally:
+            reader.close()
+
+
+def check_small(url: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise CorruptCheckpointError(f"{url} is corrupt or foreign: it has {size} bytes, and may have {limit}.")

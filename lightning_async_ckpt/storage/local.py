@@ -1,0 +1,199 @@
+"""Local and shared paths: write beside the target, fsync, then rename."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..errors import NotFoundError, ObjectChangedError, StoreError
+from . import urls
+from .base import Entry, Features, Pace, Part, Reader, Store, Unfinished, Upload
+
+_CURES = {
+    errno.ENOSPC: "Free some space there, or keep fewer checkpoints.",
+    errno.EDQUOT: "Raise the quota, or keep fewer checkpoints.",
+    errno.EACCES: "Give this user access, or choose another directory.",
+    errno.EROFS: "Choose a writable directory.",
+    errno.EISDIR: "A directory has that name: remove it or choose another name.",
+    errno.EEXIST: "A file is in the way of that directory: remove it or choose another name.",
+    errno.ENOTDIR: "A file is in the way of that directory: remove it or choose another name.",
+}
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+@contextmanager
+def _explained(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except StoreError:
+        raise
+    except OSError as error:
+        cure = _CURES.get(error.errno or 0, "")
+        raise StoreError(f"cannot {action} {path}: {error.strerror or error}. {cure}".strip()) from None
+
+
+def partial_name(url: str) -> str:
+    return urls.join(urls.parent(url), f"{urls.BOOKKEEPING}.{uuid.uuid4().hex}.partial")
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(urls.parent(folder))
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(urls.parent(folder))
+
+
+class LocalStore(Store):
+    def check(self, folder: str) -> Features:
+        probe = partial_name(urls.join(folder, "probe"))
+        try:
+            self.create(probe, b"probe")
+            return Features(exclusive_create=True)
+        except StoreError:
+            self.put(probe, b"probe")  # perhaps only hard links are missing
+            return Features()
+        finally:
+            self.delete([probe])
+
+    def stat(self, url: str) -> Entry | None:
+        entry = self._entry(url)
+        return entry if entry and not entry.is_folder else None
+
+    def _entry(self, path: str) -> Entry | None:
+        with _explained("examine", path), suppress(*_ABSENT):
+            status = os.stat(path)
+            return Entry(path, status.st_size, status.st_mtime, stat.S_ISDIR(status.st_mode))
+        return None
+
+    def children(self, folder: str) -> list[Entry]:
+        with _explained("list", folder), suppress(*_ABSENT):
+            entries = (self._entry(urls.join(folder, name)) for name in sorted(os.listdir(folder)))
+            return [entry for entry in entries if entry]
+        return []
+
+    def walk(self, folder: str) -> list[Entry]:
+        found = []
+        for entry in self.children(folder):
+            if not entry.is_folder:
+                found.append(entry)
+            elif not self.is_link(entry.url):
+                found += self.walk(entry.url)
+        return found
+
+    def open(self, url: str) -> Reader:
+        if self.stat(url) is None:
+            raise NotFoundError(f"Checkpoint file not found: {url}")
+        return _LocalReader(url)
+
+    def put(self, url: str, data: bytes) -> None:
+        upload = _LocalUpload(url)
+        try:
+            upload.write(Part(1, 0, len(data), 0, [memoryview(data)]), lambda size: None)
+            upload.commit()
+        except StoreError:
+            self.delete([upload.partial])
+            raise
+
+    def create(self, url: str, data: bytes) -> None:
+        partial = partial_name(url)
+        self.put(partial, data)
+        try:
+            with _explained("create", url), suppress(FileExistsError):
+                os.link(partial, url)
+        finally:
+            self.delete([partial])
+
+    def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
+        return _LocalUpload(url)
+
+    def delete(self, urls: Sequence[str]) -> None:
+        for path in urls:
+            with _explained("delete", path), suppress(*_ABSENT):
+                os.unlink(path)
+
+    def prune(self, folder: str) -> None:
+        for path, _, _ in os.walk(folder, topdown=False):
+            with suppress(OSError):
+                os.rmdir(path)
+
+    def symlink(self, source: str, url: str) -> bool:
+        partial = partial_name(url)
+        try:
+            os.symlink(os.path.relpath(source, urls.parent(url)), partial)
+            os.replace(partial, url)
+        except OSError:
+            self.delete([partial])
+            return False
+        with _explained("link", url):
+            _sync_folder(urls.parent(url))
+        return True
+
+    def is_link(self, url: str) -> bool:
+        return os.path.islink(url)
+
+
+class _LocalReader(Reader):
+    def __init__(self, path: str) -> None:
+        self.url = path
+        with _explained("read", path):
+            try:
+                self._descriptor = os.open(path, os.O_RDONLY)
+            except FileNotFoundError:
+                raise NotFoundError(f"Checkpoint file not found: {path}") from None
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        with _explained("read", self.url):
+            for view in views:
+                while view:
+                    count = os.preadv(self._descriptor, [view], offset)
+                    if not count:
+                        raise ObjectChangedError(f"{self.url} shrank while it was being read.")
+                    view, offset = view[count:], offset + count
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class _LocalUpload(Upload):
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.partial = partial_name(path)
+        self.unfinished = Unfinished(path, self.partial)
+        with _explained("write", path):
+            # Another process may prune the folder between the two calls.
+            for attempts_left in reversed(range(5)):
+                try:
+                    _make_folder(urls.parent(path))
+                    os.close(os.open(self.partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+                    return
+                except FileNotFoundError:
+                    if not attempts_left:
+                        raise
+
+    def write(self, part: Part, pace: Pace) -> None:
+        with _explained("write", self._path), open(self.partial, "r+b") as file:
+            file.seek(part.offset)
+            for view in part.views:
+                pace(len(view))
+                file.write(view)
+
+    def commit(self) -> None:
+        with _explained("write", self._path):
+            with open(self.partial, "r+b") as file:
+                os.fsync(file.fileno())
+            os.replace(self.partial, self._path)
+            _sync_folder(urls.parent(self._path))

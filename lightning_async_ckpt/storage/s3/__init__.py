@@ -1,0 +1,1 @@
+"""S3 and compatible stores, through botocore and plain threads."""

@@ -1,0 +1,154 @@
+"""One S3 request at a time, with errors that name the cause and the cure."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import botocore.session
+import urllib3.exceptions
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+
+from ...errors import (
+    CheckpointError,
+    NotFoundError,
+    ObjectChangedError,
+    RequestRejectedError,
+    StoreError,
+    TransientStoreError,
+    UploadLostError,
+)
+from .options import S3Options
+
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+_BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
+_DAMAGED_IN_TRANSIT = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch", "IncompleteBody"}
+_PASSING = {"SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "ConditionalRequestConflict"}
+_FULL = {"XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"}
+_PERMISSIONS = {
+    "GetObject": "s3:GetObject",
+    "HeadObject": "s3:GetObject and s3:ListBucket",
+    "ListObjectsV2": "s3:ListBucket",
+    "DeleteObject": "s3:DeleteObject",
+    "AbortMultipartUpload": "s3:AbortMultipartUpload",
+    "ListMultipartUploads": "s3:ListBucketMultipartUploads",
+}
+_CREDENTIAL_CURE = "Check the key and secret in storage_options, the AWS_* variables or the profile."
+
+
+class NoAnswerError(TransientStoreError):
+    """The store may or may not have carried out the request."""
+
+
+class Client:
+    def __init__(self, options: S3Options, impatient: bool = False) -> None:
+        self._options = options
+        self._impatient = impatient
+        self._lock = threading.Lock()
+        self._connection: Any = None
+        self._accepted_before = False
+
+    def _connect(self) -> Any:
+        with self._lock:
+            if self._connection is None:
+                session = botocore.session.Session(profile=self._options.profile)
+                self._connection = session.create_client("s3", config=self._config(), **self._options.client)
+            return self._connection
+
+    def _config(self) -> Config:
+        config = {"connect_timeout": 20, "read_timeout": 60}
+        config |= {name: value for name, value in self._options.config.items() if name in Config.OPTION_DEFAULTS}
+        if self._impatient:
+            config |= {"connect_timeout": 4, "read_timeout": 8}
+        ours: dict[str, Any] = {
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 512,
+            # Every body has a CRC32 or MD5 header already; hashing it again would cost most of the CPU.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            "s3": {"payload_signing_enabled": False, **self._options.config.get("s3", {})},
+        }
+        if self._options.anonymous:
+            ours["signature_version"] = UNSIGNED
+        return Config(**(config | ours))
+
+    def call(self, operation: str, url: str, *, without: tuple[str, ...] = (), **parameters: Any) -> Any:
+        """Send one request about `url`, with the user's options that it takes, less those `without`."""
+        bucket, key = split(url)
+        with self.explained(operation, url):
+            connection = self._connect()
+            accepted = connection.meta.service_model.operation_model(operation).input_shape.members
+            options = dict(self._options.request)
+            options |= {f"CopySource{name}": value for name, value in options.items() if "SSECustomer" in name}
+            options |= {"Bucket": bucket, "Key": key}
+            without = (*without, "ChecksumAlgorithm")
+            options = {name: value for name, value in options.items() if name in accepted and name not in without}
+            if "Metadata" in parameters:
+                parameters["Metadata"] = options.get("Metadata", {}) | parameters["Metadata"]
+            reply = getattr(connection, botocore.xform_name(operation))(**(options | parameters))
+        self._accepted_before = True
+        return reply
+
+    @contextmanager
+    def explained(self, operation: str, url: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except exceptions.ClientError as error:
+            raise self._refusal(error, operation, url) from None
+        except exceptions.SSLError as error:
+            kind = TransientStoreError if self._accepted_before else StoreError
+            raise kind(f"TLS failed on {operation} of {url}: {error}. Check the endpoint's certificate.") from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError) as error:
+            if isinstance(cause := error.kwargs.get("error"), CheckpointError):  # raised by our own body
+                raise cause from None
+            raise self._unreachable(error, operation, url) from None
+        except (OSError, urllib3.exceptions.HTTPError, botocore.parsers.ResponseParserError) as error:
+            raise self._unreachable(error, operation, url) from None
+        except exceptions.CredentialRetrievalError as error:
+            raise TransientStoreError(f"could not fetch credentials for {url}: {error}.") from None
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
+            self._connection = None
+            raise StoreError(f"found no complete credentials for {url}. {_CREDENTIAL_CURE}") from None
+        except (exceptions.BotoCoreError, ValueError, TypeError) as error:
+            raise StoreError(f"cannot send {operation} for {url}: {error}. Check the URL and options.") from None
+
+    def _unreachable(self, error: Exception, operation: str, url: str) -> StoreError:
+        endpoint = self._connection.meta.endpoint_url if self._connection else "the endpoint"
+        return NoAnswerError(
+            f"no answer from {endpoint} to {operation} of {url} ({type(error).__name__}). "
+            "Check endpoint_url and the network."
+        )
+
+    def _refusal(self, error: exceptions.ClientError, operation: str, url: str) -> StoreError:
+        details = error.response.get("Error", {})
+        code, status = details.get("Code", ""), error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        what = f"{code or status} on {operation} of {url} ({str(details.get('Message', '')).rstrip('.')})."
+        if code in _EXPIRED or code in _BAD_CREDENTIALS:
+            # A new connection reads the credential sources again, and something may have renewed them.
+            self._connection = None
+            kind = TransientStoreError if code in _EXPIRED or self._accepted_before else StoreError
+            return kind(f"the store rejected the credentials: {what} {_CREDENTIAL_CURE}")
+        if code == "NoSuchBucket":
+            return StoreError(f"the bucket {split(url)[0]!r} does not exist. Create it, or correct the URL.")
+        if code in ("NoSuchUpload", "InvalidPart"):
+            return UploadLostError(what)
+        if status == 404:
+            return NotFoundError(f"Checkpoint file not found: {url}")
+        if status == 412:
+            return ObjectChangedError(f"{url} was replaced while it was being read.")
+        if code in _FULL:
+            return StoreError(f"the store is full: {what} Free some space, or keep fewer checkpoints.")
+        if status in (401, 403):
+            permission = _PERMISSIONS.get(operation, "s3:PutObject")
+            return StoreError(f"access denied: {what} Grant {permission} there, and check the credentials.")
+        if code in _PASSING | _DAMAGED_IN_TRANSIT or status in (200, 408, 429) or (status >= 500 and status != 501):
+            return TransientStoreError(what)
+        return RequestRejectedError(what)
+
+
+def split(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return bucket, key

@@ -1,0 +1,212 @@
+"""The store interface on S3."""
+
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
+
+from ...errors import (
+    NotFoundError,
+    ObjectChangedError,
+    RequestRejectedError,
+    StoreError,
+    TransientStoreError,
+    UploadLostError,
+)
+from ...units import MIB
+from .. import urls
+from ..base import Entry, Features, Part, Reader, Store, Unfinished, Upload, check_small
+from ..retry import Retry
+from .client import Client, split
+from .options import S3Options
+from .upload import MultipartUpload, SingleUpload, crc_header, md5_header
+
+_READ_CHUNK = 256 << 10  # stays in the CPU's cache on its way to the tensor
+_DELETE_BATCH = 1000
+
+
+class S3Store(Store):
+    can_copy = True
+
+    def __init__(self, options: S3Options, impatient: bool = False) -> None:
+        self._options = options
+        self._client = Client(options, impatient)
+        self._copy_quirks: set[str] = set()
+
+    def _call(self, operation: str, url: str, **parameters: Any) -> Any:
+        return self.retry(lambda: self._client.call(operation, url, **parameters))
+
+    def check(self, folder: str) -> Features:
+        # Short timeouts of its own: a wrong endpoint must show in seconds.
+        quick = S3Store(self._options, impatient=True)
+        quick.retry = self.retry
+        return quick._probe(folder)
+
+    def _probe(self, folder: str) -> Features:
+        probe = urls.join(folder, f"{urls.BOOKKEEPING}.{uuid.uuid4().hex}.partial")
+        try:
+            self.put(probe, b"first")
+        except NotFoundError:
+            raise StoreError(f"the endpoint answered 404 to a write in {folder}. Check endpoint_url.") from None
+        try:
+            self._call("ListObjectsV2", folder, Prefix=split(probe)[1], MaxKeys=1)
+            try:
+                self.create(probe, b"second")
+                exclusive = self.get(probe) == b"first"
+            except RequestRejectedError:
+                exclusive = False
+            use_crc = self._verifies_crc(probe)
+            if not use_crc:
+                self._probe_upload(probe, use_crc=False)
+        except StoreError:
+            with suppress(StoreError):
+                self._client.call("DeleteObject", probe)
+            raise
+        self.delete([probe])
+        return Features("crc32" if use_crc else "md5", exclusive)
+
+    def _verifies_crc(self, probe: str) -> bool:
+        """Whether the store takes right CRC32 headers, and notices wrong ones."""
+        try:
+            self._probe_upload(probe, use_crc=True)
+        except StoreError:
+            return False
+        upload_id = self._call("CreateMultipartUpload", probe, ChecksumAlgorithm="CRC32")["UploadId"]
+        wrong: dict[str, Any] = crc_header(1)
+        try:
+            self._client.call("UploadPart", probe, UploadId=upload_id, PartNumber=1, Body=b"probe", **wrong)
+        except StoreError:
+            return True
+        finally:
+            self.abort(Unfinished(probe, upload_id))
+        return False
+
+    def _probe_upload(self, probe: str, use_crc: bool) -> None:
+        upload = MultipartUpload(self._client, self.retry, probe, use_crc, set())
+        try:
+            upload.write(Part(1, 0, 5, zlib.crc32(b"probe"), [memoryview(b"probe")]), lambda size: None)
+            upload.commit()
+        except StoreError:
+            assert upload.unfinished
+            self.abort(upload.unfinished)
+            raise
+
+    def stat(self, url: str) -> Entry | None:
+        with suppress(NotFoundError):
+            if split(url)[1]:
+                head = self._call("HeadObject", url)
+                return Entry(url, head["ContentLength"], head["LastModified"].timestamp())
+        return None
+
+    def _list(self, folder: str, **parameters: Any) -> Iterator[Entry]:
+        bucket, key = split(folder)
+        while True:
+            page = self._call("ListObjectsV2", folder, Prefix=key and key + "/", **parameters)
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):
+                    yield Entry(f"s3://{bucket}/{item['Key']}", item["Size"], item["LastModified"].timestamp())
+            for item in page.get("CommonPrefixes", ()):
+                yield Entry(f"s3://{bucket}/{item['Prefix'][:-1]}", 0, 0.0, is_folder=True)
+            if not page.get("IsTruncated"):
+                return
+            parameters["ContinuationToken"] = page["NextContinuationToken"]
+
+    def children(self, folder: str) -> list[Entry]:
+        return list(self._list(folder, Delimiter="/"))
+
+    def walk(self, folder: str) -> list[Entry]:
+        return list(self._list(folder))
+
+    def open(self, url: str) -> Reader:
+        if not split(url)[1]:
+            raise NotFoundError(f"Checkpoint file not found: {url} is a bucket.")
+        try:
+            head = self._call("HeadObject", url)
+        except StoreError:
+            # A reply to HEAD has no body, so only a GET tells the cause.
+            self._call("GetObject", url, Range="bytes=0-0")["Body"].close()
+            head = self._call("HeadObject", url)
+        return _S3Reader(self._client, self.retry, url, head["ContentLength"], head["ETag"])
+
+    def get(self, url: str, limit: int = 256 * MIB) -> bytes | None:
+        def fetch() -> bytes:
+            reply = self._client.call("GetObject", url)
+            with self._client.explained("GetObject", url), closing(reply["Body"]) as body:
+                check_small(url, reply["ContentLength"], limit)
+                return bytes(body.read())
+
+        with suppress(NotFoundError):
+            return self.retry(fetch)
+        return None
+
+    def put(self, url: str, data: bytes, **conditions: str) -> None:
+        # Pointers and receipts are read back at once, which an archive storage class would forbid.
+        self._call("PutObject", url, without=("StorageClass",), Body=data, **md5_header([data]), **conditions)
+
+    def create(self, url: str, data: bytes) -> None:
+        with suppress(ObjectChangedError):
+            self.put(url, data, IfNoneMatch="*")
+
+    def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
+        use_crc = features.integrity == "crc32"
+        if parts == 1:
+            return SingleUpload(self._client, self.retry, url, use_crc)
+        if copying and self._copy_quirks == {"needs md5"}:
+            use_crc = False
+        return MultipartUpload(self._client, self.retry, url, use_crc, self._copy_quirks)
+
+    def delete(self, urls: Sequence[str]) -> None:
+        if len(urls) > 8:
+            urls = [url for at in range(0, len(urls), _DELETE_BATCH) for url in self._delete_batch(urls, at)]
+        with ThreadPoolExecutor(8) as pool:
+            list((pool.map if len(urls) > 1 else map)(self._delete_one, urls))
+
+    def _delete_batch(self, urls: Sequence[str], start: int) -> Sequence[str]:
+        """Returns what is left to delete singly, since some stores reject the batch form."""
+        batch = urls[start : start + _DELETE_BATCH]
+        request = {"Objects": [{"Key": split(url)[1]} for url in batch], "Quiet": True}
+        try:
+            return batch if self._client.call("DeleteObjects", batch[0], Delete=request).get("Errors") else []
+        except StoreError:
+            return batch
+
+    def _delete_one(self, url: str) -> None:
+        with suppress(NotFoundError):
+            self._call("DeleteObject", url)
+
+    def unfinished(self, url: str) -> list[Unfinished]:
+        # By exact key: MinIO does not list uploads by folder.
+        key = split(url)[1]
+        uploads = self._call("ListMultipartUploads", url, Prefix=key).get("Uploads", ())
+        return [Unfinished(url, upload["UploadId"]) for upload in uploads if upload["Key"] == key]
+
+    def abort(self, upload: Unfinished) -> None:
+        with suppress(UploadLostError, NotFoundError):
+            self._call("AbortMultipartUpload", upload.url, UploadId=upload.token)
+
+
+class _S3Reader(Reader):
+    def __init__(self, client: Client, retry: Retry, url: str, size: int, etag: str) -> None:
+        self._client, self._retry = client, retry
+        self.url, self.size, self.version = url, size, etag
+
+    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
+        self._retry(lambda: self._fetch(offset, views))
+
+    def _fetch(self, offset: int, views: Sequence[memoryview]) -> None:
+        size = sum(map(len, views))
+        reply = self._client.call(
+            "GetObject", self.url, Range=f"bytes={offset}-{offset + size - 1}", IfMatch=self.version
+        )
+        with self._client.explained("GetObject", self.url), closing(reply["Body"]) as body:
+            if reply["ContentLength"] != size:
+                raise ObjectChangedError(f"{self.url} changed, or the store ignores ranges.")
+            for view in views:
+                while view:
+                    chunk = body.read(min(len(view), _READ_CHUNK))
+                    if not chunk:
+                        raise TransientStoreError(f"the connection closed while reading {self.url}.")
+                    view[: len(chunk)] = chunk
+                    view = view[len(chunk) :]

@@ -1,0 +1,179 @@
+"""The trainer's end: start the uploader, talk to it, and start it again if it dies."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from socket import SHUT_WR, socket
+
+from ..errors import CheckpointError
+from ..settings import Settings
+from .messages import (
+    Begun,
+    Committed,
+    Dropped,
+    Event,
+    Failed,
+    Link,
+    Operation,
+    Outcome,
+    Released,
+    Remove,
+    Request,
+    Save,
+    Start,
+)
+
+log = logging.getLogger("lightning_async_ckpt")
+
+_RESTARTS = 5
+
+
+class Uploader:
+    """`on_event` is called from a background thread."""
+
+    def __init__(self, settings: Settings, arena: int, on_event: Callable[[Event], None], in_thread: bool) -> None:
+        self._start = Start(replace(settings, storage_options=None, filesystem=None))
+        self._arena, self._on_event, self._in_thread = arena, on_event, in_thread
+        self._unfinished: dict[int, Operation] = {}
+        self._unsuccessful: set[int] = set()
+        # Held while sending, and while restarting, so that no request overtakes the ones being resent.
+        self._sending = threading.Lock()
+        self._closed = False
+        self._deaths = 0
+        self.process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
+        with self._sending:
+            self._launch()
+
+    def _launch(self) -> None:
+        ours, theirs = Pipe()
+        if self._in_thread:
+            threading.Thread(target=_serve, args=(theirs, self._arena), daemon=True).start()
+        else:
+            with theirs:
+                self.process = _spawn(theirs.fileno(), self._arena)
+        self._connection = ours
+        self._listener = threading.Thread(target=self._listen, args=(ours,), daemon=True, name="async-ckpt-events")
+        self._listener.start()
+        self._write(self._start)
+
+    def _write(self, message: Start | Request) -> None:
+        assert self._connection
+        with suppress(OSError):  # the listener notices a death, and resends
+            self._connection.send(message)
+
+    def send(self, request: Request) -> None:
+        with self._sending:
+            if self._closed:
+                return
+            if isinstance(request, Remove | Link) and request.after in self._unsuccessful:
+                self._deliver(Dropped(request.op))
+                return
+            if isinstance(request, Operation):
+                self._unfinished[request.op] = request
+            try:
+                if self._connection is None:
+                    self._launch()
+                self._write(request)
+            except CheckpointError as error:
+                self._fail_all(str(error))
+
+    def _listen(self, connection: Connection) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._deliver(connection.recv())
+        status = self.process.wait() if self.process else 0
+        with self._sending:
+            connection.close()
+            self._connection = None
+            if not self._closed and self._unfinished:
+                self._recover(f"signal {-status}" if status < 0 else f"status {status}")
+
+    def _deliver(self, event: Event) -> None:
+        operation = self._unfinished.get(event.op)
+        if isinstance(event, Outcome):
+            self._unfinished.pop(event.op, None)
+            if isinstance(event, Committed):
+                self._deaths = 0
+            else:
+                self._unsuccessful.add(event.op)
+        elif isinstance(operation, Save) and isinstance(event, Begun):
+            self._unfinished[event.op] = replace(operation, abandoned=(*operation.abandoned, event.upload))
+        elif isinstance(operation, Save) and isinstance(event, Released):
+            self._unfinished[event.op] = replace(operation, spilled=event.spilled, receipt=event.receipt, abandoned=())
+        self._on_event(event)
+
+    def _recover(self, cause: str) -> None:
+        self._deaths += 1
+        reason = f"the uploader process died {self._deaths} times, last with {cause}. Its own output tells more."
+        if self._deaths <= _RESTARTS:
+            log.warning("The checkpoint uploader ended with %s. Starting it again.", cause)
+            try:
+                return self._resend()
+            except CheckpointError as error:
+                reason = str(error)
+        self._fail_all(reason)
+
+    def _fail_all(self, reason: str) -> None:
+        self._deaths = 0
+        for op in list(self._unfinished):
+            self._deliver(Failed(op, reason))
+
+    def _resend(self) -> None:
+        self._launch()
+        for operation in list(self._unfinished.values()):
+            if not isinstance(operation, Save):
+                if operation.after in self._unsuccessful:
+                    self._deliver(Dropped(operation.op))
+                    continue
+            elif operation.ring_size and not (operation.spilled or operation.receipt):
+                failure = "the uploader died, and a save that is larger than memory_budget cannot be sent again."
+                operation = replace(operation, failure=failure)
+            self._write(operation)
+
+    def close(self, timeout: float) -> None:
+        """The uploader settles what it has, and exits. Wait `timeout` seconds for that."""
+        self._closed = True
+        connection = self._connection
+        if connection is not None:
+            with suppress(OSError), socket(fileno=os.dup(connection.fileno())) as end:
+                end.shutdown(SHUT_WR)
+        if self._listener is not threading.current_thread():
+            self._listener.join(timeout)
+
+    def disown(self) -> None:
+        """In a forked child: let go of the socket, or the uploader could not notice the trainer's death."""
+        self._closed = True
+        if self._connection is not None:
+            self._connection.close()
+
+
+def _spawn(connection: int, arena: int) -> "subprocess.Popen[bytes]":
+    # The trainer's path finds this package even where it is not installed.
+    path = os.pathsep.join(entry for entry in map(str, sys.path) if entry)
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-m", __package__, str(connection), str(arena)],
+            pass_fds=(connection, arena),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": path + os.pathsep + home, "PYTHONSAFEPATH": "1", "MALLOC_ARENA_MAX": "2"},
+            start_new_session=True,  # out of reach of signals to the trainer's process group
+        )
+    except OSError as error:
+        raise CheckpointError(f"Could not start the uploader with {sys.executable}: {error}.") from None
+
+
+def _serve(connection: Connection, arena: int) -> None:
+    from .service import Service
+
+    with connection:
+        Service(connection, arena).serve()

@@ -1,0 +1,153 @@
+"""The protocol between a training process and its uploader. `op` numbers one save, removal or link."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..archive.layout import Archive
+from ..archive.stamp import Stamp
+from ..settings import Settings
+from ..sharded.rendezvous import Receipt, Shard
+from ..storage.access import StoreSpec
+from ..storage.base import Features, Unfinished
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    name: str  # inside a sharded checkpoint's folder; empty for a single file
+    archives: tuple[Archive, ...]  # end to end: DCP puts many in one file
+
+
+# To the uploader.
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    settings: Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    op: int
+    url: str
+    spec: StoreSpec
+    features: Features | None  # None if the uploader must find them out
+    stamp: Stamp
+    files: tuple[File, ...] = ()
+    offsets: Sequence[int] | None = None  # of every record in the arena; None if `Feed` brings the bytes
+    ring_size: int = 0  # with `Feed`: the most that can be in the arena at once
+    shard: Shard | None = None
+    failure: str | None = None  # the snapshot failed, and other ranks must hear of it
+    disposable: bool = False  # abandon it if the trainer goes
+    recovered: bool = False  # an earlier job left it in the local tier
+    # What an uploader that has since died had reported.
+    spilled: str | None = None
+    receipt: Receipt | None = None
+    abandoned: tuple[Unfinished, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    op: int
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Remove:
+    op: int
+    url: str
+    spec: StoreSpec
+    after: int | None  # dropped unless that op succeeds
+    last_save_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    op: int
+    url: str
+    spec: StoreSpec
+    after: int | None
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Supersede:
+    """Drop this save unless it has started."""
+
+    op: int
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    op: int | None  # None for all
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """While the trainer waits, a spilled save gets no more time than any other."""
+
+    waiting: bool
+
+
+Operation = Save | Remove | Link
+Request = Operation | Feed | Supersede | Cancel | Waiting
+
+# From the uploader.
+
+
+@dataclass(frozen=True, slots=True)
+class Begun:
+    op: int
+    upload: Unfinished
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    op: int
+    done: int
+
+
+@dataclass(frozen=True, slots=True)
+class Consumed:
+    """This many of the bytes that were fed are no longer needed."""
+
+    op: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """The arena is no longer needed: the bytes are in the local tier, or this rank's files are stored."""
+
+    op: int
+    spilled: str | None
+    receipt: Receipt | None
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    op: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Committed:
+    op: int
+    size: int = 0
+    sent: int = 0  # less than `size` where the server copied parts
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    op: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    op: int
+
+
+Outcome = Committed | Failed | Dropped
+Event = Outcome | Begun | Progress | Consumed | Released | Notice

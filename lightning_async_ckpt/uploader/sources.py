@@ -1,0 +1,90 @@
+"""Where the uploader finds the bytes of a save."""
+
+import mmap
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..errors import CheckpointError
+from ..storage.base import Part
+from ..storage.parts import ReadRecord, cut_archives, cut_bytes
+from ..storage.retry import Retry
+from .messages import Feed, File
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """One file to send."""
+
+    name: str
+    size: int
+    cut: Callable[[int, Retry], Iterator[Part]]  # given a part size
+    ring: "Ring | None" = None  # if set, the bytes can be read only once
+
+
+def in_arena(files: Sequence[File], arena: memoryview, offsets: Sequence[int]) -> list[Content]:
+    def content(file: File, first_record: int) -> Content:
+        def read(record: int, offset: int, limit: int) -> memoryview:
+            start = offsets[first_record + record] + offset
+            return arena[start : start + limit]
+
+        return Content(file.name, _size(file), lambda part_size, retry: cut_archives(file.archives, read, part_size))
+
+    contents, records = [], 0
+    for file in files:
+        contents.append(content(file, records))
+        records += sum(len(archive.records) for archive in file.archives)
+    return contents
+
+
+def in_ring(files: Sequence[File], ring: "Ring") -> list[Content]:
+    def content(file: File) -> Content:
+        def cut(part_size: int, retry: Retry) -> Iterator[Part]:
+            return cut_archives(file.archives, ring.reader(retry), part_size)
+
+        return Content(file.name, _size(file), cut, ring)
+
+    return [content(file) for file in files]
+
+
+def on_disk(name: str, path: str) -> Content:
+    with open(path, "rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+    return Content(name, len(data), lambda part_size, retry: cut_bytes(data, part_size))
+
+
+def _size(file: File) -> int:
+    return sum(archive.size() for archive in file.archives)
+
+
+class Ring:
+    """The bytes of a save that is larger than the arena, in order, as the trainer feeds them."""
+
+    def __init__(self, arena: memoryview, size: int, release: Callable[[int], None]) -> None:
+        self.size = size
+        self.position = 0
+        self.release = release
+        self._arena = arena
+        self._feeds: queue.SimpleQueue[Feed | None] = queue.SimpleQueue()
+        self._current = arena[:0]
+
+    def feed(self, feed: Feed | None) -> None:
+        """None says that the trainer has gone."""
+        self._feeds.put(feed)
+
+    def reader(self, retry: Retry) -> ReadRecord:
+        def read(record: int, offset: int, limit: int) -> memoryview:
+            while not self._current:
+                retry.check()
+                try:
+                    feed = self._feeds.get(timeout=0.1)
+                except queue.Empty:
+                    continue
+                if feed is None:
+                    raise CheckpointError("the training process ended in the middle of the save.")
+                self._current = self._arena[feed.offset : feed.offset + feed.size]
+            view, self._current = self._current[:limit], self._current[limit:]
+            self.position += len(view)
+            return view
+
+        return read

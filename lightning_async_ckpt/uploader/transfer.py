@@ -1,0 +1,196 @@
+"""Send one file as parallel parts, leaving on the server what is there already."""
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from ..errors import CheckpointError, UploadLostError
+from ..settings import Settings
+from ..sharded.manifest import StoredFile
+from ..storage.base import Features, Part, Store, StoredRange, Unfinished, Upload
+from ..storage.copying import discard
+from ..storage.parts import choose_part_size, combine_crcs, count_parts
+from ..units import format_size
+from .sources import Content
+
+_ATTEMPTS = 4
+_REMEMBERED_PARTS = 50_000
+
+
+class Throttle:
+    """Holds all connections together to a number of bytes a second."""
+
+    def __init__(self, rate: int | None) -> None:
+        self._rate = rate
+        self._lock = threading.Lock()
+        self._free_at = 0.0
+
+    def delay(self, size: int) -> float:
+        if not self._rate:
+            return 0.0
+        with self._lock:
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now - 0.05) + size / self._rate
+            return self._free_at - now
+
+
+@dataclass(slots=True)
+class Shared:
+    """What the transfers of one uploader have in common."""
+
+    settings: Settings
+    throttle: Throttle
+    stored_parts: OrderedDict[bytes, StoredRange]  # by BLAKE3 hash
+
+
+def _digest(part: Part) -> bytes:
+    hasher = blake3()
+    for view in part.views:
+        hasher.update(view)
+    return hasher.digest()
+
+
+class Transfer:
+    def __init__(
+        self,
+        shared: Shared,
+        store: Store,
+        features: Features,
+        url: str,
+        content: Content,
+        on_begin: Callable[[Unfinished], None] = lambda upload: None,
+        on_progress: Callable[[int], None] = lambda size: None,
+    ) -> None:
+        self._shared, self._store, self._features, self._url, self._content = shared, store, features, url, content
+        self._on_begin, self._on_progress = on_begin, on_progress
+        self._hashing = shared.settings.reuse and store.can_copy
+        self._part_size = self._choose_part_size()
+        self.parts = count_parts(content.size, self._part_size)
+        self.sent = 0
+        self.left_litter = False  # an unfinished upload may remain in the store
+        self._attempts = 0
+        self._lock = threading.Lock()
+        self._upload: Upload | None = None
+        self._crcs: dict[int, tuple[int, int]] = {}
+        self._digests: dict[int, bytes] = {}
+
+    def _choose_part_size(self) -> int:
+        preferred, ring = self._shared.settings.part_size, self._content.ring
+        size = choose_part_size(self._content.size, min(preferred, ring.size // 3) if ring else preferred)
+        if ring and size > ring.size // 2:
+            raise CheckpointError(f"a file this large needs a memory_budget of at least {format_size(2 * size)}.")
+        return size
+
+    def send(self) -> None:
+        """Send every part. Readers see nothing yet."""
+        while True:
+            try:
+                return self._send_once()
+            except UploadLostError as error:
+                self._prepare_restart(error)
+
+    def commit(self) -> StoredFile:
+        while True:
+            assert self._upload
+            try:
+                version = self._upload.commit()
+                break
+            except UploadLostError as error:
+                self._prepare_restart(error)
+                self.send()
+        self._upload = None
+        if version:
+            self._remember(version)
+        return StoredFile(self._content.size, combine_crcs(self._crcs[number] for number in sorted(self._crcs)))
+
+    def abort(self) -> None:
+        upload, self._upload = self._upload, None
+        if upload and not discard(self._store, upload):
+            self.left_litter = True
+
+    def _prepare_restart(self, error: UploadLostError) -> None:
+        self.abort()
+        if self._content.ring or self._attempts == _ATTEMPTS:
+            raise error
+
+    def _send_once(self) -> None:
+        self._attempts += 1
+        store = self._store.with_retry(self._store.retry.branch())
+        parts: Iterable[Part] = self._content.cut(self._part_size, store.retry)
+        sources: dict[int, StoredRange] = {}
+        known = self._shared.stored_parts
+        if self._hashing and known and self.parts > 1 and not self._content.ring and self._attempts <= 2:
+            # Some stores must be told at the start whether parts will be copied.
+            parts = list(parts)
+            with ThreadPoolExecutor(4) as pool:
+                self._digests = dict(enumerate(pool.map(_digest, parts), start=1))
+            sources = {number: found for number, digest in self._digests.items() if (found := known.get(digest))}
+        self._upload = upload = store.begin(self._url, self.parts, self._features, copying=bool(sources))
+        self.left_litter |= upload.may_have_twin
+        if upload.unfinished:
+            self._on_begin(upload.unfinished)
+
+        def pace(size: int) -> None:
+            store.retry.sleep(self._shared.throttle.delay(size))
+            with self._lock:
+                self.sent += size
+            self._on_progress(size)
+
+        def send_part(part: Part) -> None:
+            store.retry.check()
+            self._crcs[part.number] = (part.crc, part.size)
+            if self._hashing and self.parts > 1 and part.number not in self._digests:
+                self._digests[part.number] = _digest(part)
+            if part.number in sources and upload.copy(part, sources[part.number]):
+                self._on_progress(part.size)
+            else:
+                upload.write(part, pace)
+
+        self._run(parts, send_part, self._shared.settings.concurrency if upload.parallel else 1, store)
+
+    def _run(self, parts: Iterable[Part], send_part: Callable[[Part], None], workers: int, store: Store) -> None:
+        ring = self._content.ring
+        slots = threading.Semaphore(workers + 1)
+        errors: list[Exception] = []
+        unreleased: deque[tuple[int, int]] = deque()
+        done: set[int] = set()
+
+        def work(part: Part) -> None:
+            try:
+                send_part(part)
+                with self._lock:
+                    done.add(part.number)
+                    while ring and unreleased and unreleased[0][0] in done:
+                        ring.release(unreleased.popleft()[1])
+            except Exception as error:
+                errors.append(error)
+                store.retry.cancel()
+            finally:
+                slots.release()
+
+        with ThreadPoolExecutor(workers) as pool:
+            try:
+                for part in parts:
+                    slots.acquire()
+                    store.retry.check()
+                    if ring:
+                        unreleased.append((part.number, ring.position))
+                    pool.submit(work, part)
+            except Exception as error:
+                errors.append(error)
+                store.retry.cancel()
+        if errors:
+            raise errors[0]  # the cause; the rest were cancelled because of it
+
+    def _remember(self, version: str) -> None:
+        known = self._shared.stored_parts
+        for number, digest in self._digests.items():
+            known[digest] = StoredRange(self._url, version, (number - 1) * self._part_size)
+            known.move_to_end(digest)
+        while len(known) > _REMEMBERED_PARTS:
+            known.popitem(last=False)

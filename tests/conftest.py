@@ -1,0 +1,56 @@
+import logging
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness import LOOPBACK_ONLY, ROOT
+from harness.proxy import Proxy
+from harness.servers import s3_server
+from tests.support import Bucket
+
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "LIGHTNING_ASYNC"))]:
+    del os.environ[name]
+os.environ.update(LOOPBACK_ONLY)
+# A client that forgets its options must meet a closed local port, not Amazon.
+os.environ.update(
+    AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull
+)
+os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def minio():
+    with s3_server("minio") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    with s3_server("seaweedfs") as server:
+        yield server
+
+
+@pytest.fixture
+def s3(minio):
+    """A new bucket on MinIO, behind a proxy."""
+    with Proxy(minio) as proxy, Bucket(minio, proxy) as bucket:
+        yield bucket
+
+
+@pytest.fixture(params=["minio", "seaweedfs"])
+def any_s3(request):
+    server = request.getfixturevalue(request.param)
+    with Proxy(server) as proxy, Bucket(server, proxy) as bucket:
+        yield bucket
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "lightning_async_ckpt")

@@ -1,0 +1,19 @@
+import hashlib
+import json
+import sys
+
+import torch
+
+config = json.loads(sys.argv[1]) if sys.argv[1:] and sys.argv[1].startswith("{") else {}
+
+
+def say(label, value):
+    sys.stdout.write(f"@@{label} {json.dumps(value)}\n")
+    sys.stdout.flush()
+
+
+def digest(tensors):
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+    return hasher.hexdigest()

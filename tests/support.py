@@ -1,0 +1,201 @@
+"""What tests in several folders share."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from harness import free_port
+from lightning_async_ckpt import Saver, Settings
+
+MIB = 1 << 20
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+class Bucket:
+    """The package reaches it through the proxy. The methods here look at it directly, with a stock client."""
+
+    def __init__(self, server, proxy):
+        self.server, self.proxy, self.client, self.name = server, proxy, server.client, server.make_bucket()
+        self.url, self.options, self.env = f"s3://{self.name}", proxy.server.options, proxy.server.env
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        for key in self.keys():
+            self.delete(key)
+
+    def saver(self, **settings):
+        return Saver(Settings.read(storage_options=self.options, **settings))
+
+    def keys(self, prefix=""):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        return sorted(item["Key"] for page in pages for item in page.get("Contents", ()) if item["Key"][-1] != "/")
+
+    def read(self, key):
+        return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
+
+    def write(self, key, data):
+        self.client.put_object(Bucket=self.name, Key=key, Body=data)
+
+    def delete(self, key):
+        self.client.delete_object(Bucket=self.name, Key=key)
+
+    def load(self, key):
+        return torch.load(io.BytesIO(self.read(key)), weights_only=False)
+
+    def flip_bit(self, key, where=0.3):
+        data = bytearray(self.read(key))
+        data[int(len(data) * where)] ^= 1
+        self.write(key, bytes(data))
+
+    def uploads(self):
+        return [item["Key"] for item in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())]
+
+    def download(self, prefix, folder):
+        for key in self.keys(prefix + "/"):
+            path = Path(folder, key.removeprefix(prefix + "/"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self.read(key))
+        return Path(folder)
+
+
+def state(seed, mib=0.1, tensors=4):
+    generator = torch.Generator().manual_seed(seed)
+    count = int(mib * MIB / 4 / tensors)
+    return {"seed": seed, **{f"w{index}": torch.rand(count, generator=generator) for index in range(tensors)}}
+
+
+def stock_bytes(value, **keywords):
+    buffer = io.BytesIO()
+    torch.save(value, buffer, **keywords)
+    return buffer.getvalue()
+
+
+def assert_same(actual, expected, path="state"):
+    """Equal in type, structure and bits."""
+    assert type(actual) is type(expected), path
+    if isinstance(expected, torch.Tensor):
+        for name in ("dtype", "shape", "layout", "requires_grad", "device"):
+            assert getattr(actual, name) == getattr(expected, name), f"{path}.{name}"
+        assert torch.equal(_bits(actual), _bits(expected)), path
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected), path
+        for key in expected:
+            assert_same(actual[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), path
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"{path}[{index}]")
+    elif hasattr(expected, "tobytes"):
+        assert (actual.dtype, actual.shape, actual.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), (
+            path
+        )
+    else:
+        assert actual == expected or repr(actual) == repr(expected), path
+
+
+def _bits(tensor):
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    flat = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg().reshape(-1)
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8) if flat.numel() else torch.empty(0)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def uploaders_of(pid):
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if "lightning_async_ckpt.uploader" in child.cmdline():
+                found.append(child.pid)
+    return found
+
+
+def part_of(name):
+    """For the proxy: the requests that carry the bytes of a file whose key contains `name`."""
+    return lambda request: request.operation in ("UploadPart", "Put") and name in request.key and request.size > 1000
+
+
+class Job:
+    """One process for each rank of a program in tests/programs. It is given `config` as JSON."""
+
+    def __init__(self, program, config, ranks, env, cwds):
+        self.processes, self._logs, port = [], [], free_port()
+        for rank in range(ranks or 1):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "GROUP_RANK": 0, "MASTER_PORT": port}
+            place = {name: str(value) for name, value in place.items()} if ranks else {}
+            self._logs.append(Path(f"job{port}-{rank}.log").absolute())
+            with open(self._logs[-1], "w") as log:
+                command = [sys.executable, "-u", str(PROGRAMS / program), json.dumps(config)]
+                options = {
+                    "env": os.environ | place | (env or {}),
+                    "cwd": cwds and cwds[rank],
+                    "start_new_session": True,
+                }
+                self.processes.append(subprocess.Popen(command, stdout=log, stderr=log, **options))
+        self.pid = self.processes[0].pid
+
+    def output(self, rank=None):
+        return "\n".join(log.read_text() for log in (self._logs if rank is None else [self._logs[rank]]))
+
+    def said(self, label, rank=0):
+        """What the program has passed to `say(label, value)`."""
+        lines = self.output(rank).split(f"@@{label} ")[1:]
+        return [json.loads(line.partition("\n")[0]) for line in lines if "\n" in line]
+
+    def await_output(self, text, rank=0, seconds=300):
+        eventually(lambda: text in self.output(rank) or self.processes[rank].poll() is not None, seconds)
+        assert text in self.output(rank), self.output()
+
+    def wait(self, seconds=500):
+        return [process.wait(seconds) for process in self.processes]
+
+    def succeed(self):
+        eventually(lambda: any(codes := [p.poll() for p in self.processes]) or None not in codes, 550)
+        assert all(process.poll() == 0 for process in self.processes), self.output()[-12000:]
+        return self
+
+
+@contextmanager
+def job(program, ranks=0, env=None, cwds=None, **config):
+    started = Job(program, config, ranks, env, cwds)
+    try:
+        yield started
+    finally:
+        for process in started.processes:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.wait()
+
+
+def run(program, ranks=0, env=None, **config):
+    with job(program, ranks, env, **config) as started:
+        return started.succeed()
