@@ -9,7 +9,7 @@ from .archive.directory import is_legacy_pickle, read_directory
 from .archive.stamp import Stamp
 from .errors import CorruptCheckpointError, NoCheckpointError, NotFoundError
 from .sharded import layout
-from .sharded.manifest import Manifest
+from .sharded.manifest import MANIFEST, Manifest
 from .storage import urls
 from .storage.base import Entry, Store
 
@@ -94,17 +94,32 @@ def taken_at(store: Store, url: str, unless: str) -> float:
     return float("inf") if found.stamp and found.stamp.save_id == unless else found.taken
 
 
-def find(store: Store, url: str) -> Iterator[Checkpoint]:
+def find_all(store: Store, url: str) -> Iterator[Checkpoint]:
     """The checkpoint at `url`, or all below it."""
     if found := examine(store, url):
-        yield found
+        yield from _with_other_tags(store, found)
         return
     for entry in store.children(url):
         if not urls.name(entry.url).startswith(urls.BOOKKEEPING):
             if entry.is_folder:
-                yield from find(store, entry.url)
+                yield from find_all(store, entry.url)
             elif entry.url.endswith(SUFFIXES) and (found := _examine_file(store, entry)):
                 yield found
+
+
+def _with_other_tags(store: Store, found: Checkpoint) -> Iterator[Checkpoint]:
+    """`found`, and the DeepSpeed checkpoints that were committed beside it under other tags."""
+    yield found
+    if found.kind != "deepspeed" or found.folder is None:
+        return
+    for entry in store.children(found.url):
+        name = urls.name(entry.url)
+        is_other = entry.is_folder and layout.tag_of(name) != layout.tag_of(urls.name(found.folder))
+        if is_other and store.stat(urls.join(entry.url, MANIFEST)):
+            try:
+                yield examine_folder(store, found, name)
+            except CorruptCheckpointError as error:
+                yield Checkpoint(found.url, "deepspeed", "corrupt", 0, 0.0, problem=str(error), folder=entry.url)
 
 
 def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:

@@ -20,7 +20,7 @@ from .snapshot.ownership import Regions
 from .snapshot.staging import Placement, Snapshot, fill_ring, space_needed
 from .storage.access import StoreSpec
 from .units import MIB, format_size
-from .uploader.client import Uploader
+from .uploader.client import Place, Uploader
 from .uploader.messages import (
     Cancel,
     Consumed,
@@ -58,9 +58,9 @@ class Twin:
 
 
 class Handover:
-    def __init__(self, settings: Settings, on_event: Callable[[Event], None], sharers: int = 1) -> None:
+    def __init__(self, settings: Settings, on_event: Callable[[Event], None], sharers: int, place: Place) -> None:
         """`sharers` is the number of processes on this node that hold an arena each."""
-        self._settings, self._on_event = settings, on_event
+        self._settings, self._on_event, self._place = settings, on_event, place
         self.arena = Arena(settings.memory_budget or max(available_memory() // 2 // sharers, 16 * MIB))
         self._largest = 0
         self._uploaders: dict[bool, Uploader] = {}
@@ -77,11 +77,12 @@ class Handover:
         if in_thread not in self._uploaders:
             if in_thread:
                 log.warning("This filesystem cannot be used from another process, so uploads to it run in a thread.")
-            self._uploaders[in_thread] = Uploader(self._settings, self.arena.descriptor, self._handle, in_thread)
+            place: Place = "thread" if in_thread else self._place
+            self._uploaders[in_thread] = Uploader(self._settings, self.arena.descriptor, self._handle, place)
         return self._uploaders[in_thread]
 
     def pids(self) -> list[int]:
-        return [uploader.process.pid for uploader in self._uploaders.values() if uploader.process]
+        return [uploader.pid for uploader in self._uploaders.values() if uploader.pid]
 
     def _run_outbox(self) -> None:
         while task := self._outbox.get():

@@ -1,5 +1,7 @@
 """Remove and link whole checkpoints, single-file or sharded."""
 
+import uuid
+
 from .errors import CheckpointError, NotFoundError
 from .sharded import layout
 from .sharded.manifest import Manifest
@@ -7,6 +9,7 @@ from .sharded.rendezvous import FAILED
 from .storage import urls
 from .storage.base import Store
 from .storage.copying import copy_file
+from .storage.heartbeat import Heartbeat
 
 
 def remove(store: Store, url: str, last_save_id: str | None = None) -> None:
@@ -38,7 +41,7 @@ def link(store: Store, source: str, url: str) -> None:
     if store.symlink(source, url):
         return
     if store.stat(source):
-        copy_file(store, source, url)
+        _copy_files(store, urls.parent(url), {source: url})
         return
     for style in layout.POINTERS:
         name = layout.current_folder(store, source, style)
@@ -48,10 +51,19 @@ def link(store: Store, source: str, url: str) -> None:
     raise NotFoundError(f"Checkpoint file not found: {source}")
 
 
+def _copy_files(store: Store, home: str, targets: dict[str, str]) -> None:
+    heartbeat, failed = Heartbeat(store, home, uuid.uuid4().hex, list(targets.values())), True
+    try:
+        for source, target in targets.items():
+            copy_file(store, source, target)
+        failed = False
+    finally:
+        heartbeat.stop(may_have_litter=failed)
+
+
 def _copy_sharded(store: Store, source: str, name: str, manifest: Manifest, url: str) -> None:
     target = layout.fresh_folder(manifest.tag, manifest.stamp.save_id)
-    for file in manifest.files:
-        copy_file(store, urls.join(source, name, file), urls.join(url, target, file))
+    _copy_files(store, url, {urls.join(source, name, file): urls.join(url, target, file) for file in manifest.files})
     scripts = [entry.url for entry in store.children(source) if entry.url.endswith(".py")]
     root_files = {urls.name(script): store.get(script) or b"" for script in scripts}
     pointer = store.get(urls.join(source, layout.DCP_METADATA), 1 << 30) if manifest.style == "dcp" else target.encode()

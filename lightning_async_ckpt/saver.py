@@ -81,7 +81,9 @@ class Saver:
 
     def _open(self) -> Handover:
         if self._handover is None:
-            self._handover = Handover(self.settings, self._on_event, self.sharers)
+            self._handover = Handover(
+                self.settings, self._on_event, self.sharers, "detached" if self.run_folder else "child"
+            )
         return self._handover
 
     def store(self, url: str, seconds: float | None = None) -> Store:

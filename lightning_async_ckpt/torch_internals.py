@@ -151,11 +151,12 @@ def unpickle_state(
     storages: dict[str, torch.UntypedStorage],
     map_location: Any,
     weights_only: bool | None,
+    pickle_module: Any = pickle,
 ) -> Any:
     """`torch.load`, given the records of the file. The tensors use `storages` as they are."""
     restricted = _resolve_weights_only(weights_only)
     load: Callable[..., Any] = torch.serialization._load
-    module = _weights_only_unpickler if restricted else pickle
+    module = _weights_only_unpickler if restricted else pickle_module
     try:
         return load(_LoadedArchive(url, small, storages), map_location, module, encoding="utf-8")
     except pickle.UnpicklingError as error:

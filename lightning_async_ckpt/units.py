@@ -1,4 +1,4 @@
-"""Byte counts, to and from text."""
+"""Byte counts and durations, to and from text."""
 
 import re
 
@@ -26,3 +26,19 @@ def format_size(size: float) -> str:
         if size < 1024:
             return f"{size:.1f} {unit}"
     return f"{size / 1024:.1f} TiB"
+
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_duration(text: str) -> float:
+    """Read `90`, `30m` or `7d` as seconds. Raises ValueError."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([dhms]?)", text.strip())
+    if not match:
+        raise ValueError(text)
+    return float(match.group(1)) * _SECONDS[match.group(2) or "s"]
+
+
+def format_duration(seconds: float) -> str:
+    unit = next((unit for unit, length in _SECONDS.items() if seconds >= 2 * length), "s")
+    return f"{max(0.0, seconds) / _SECONDS[unit]:.0f}{unit}"

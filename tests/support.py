@@ -14,6 +14,9 @@ import torch
 
 from harness import free_port
 from lightning_async_ckpt import Saver, Settings
+from lightning_async_ckpt.saver import new_run_id
+from lightning_async_ckpt.sharded.rendezvous import Shard
+from lightning_async_ckpt.snapshot.capture import Capture
 
 MIB = 1 << 20
 PROGRAMS = Path(__file__).parent / "programs"
@@ -58,7 +61,10 @@ class Bucket:
         self.write(key, bytes(data))
 
     def uploads(self):
-        return [item["Key"] for item in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())]
+        # By key: without one, MinIO lists the uploads of all buckets.
+        keys = sorted({request.key for request in self.proxy.requests if request.operation == "Create"})
+        pages = ((key, self.client.list_multipart_uploads(Bucket=self.name, Prefix=key)) for key in keys)
+        return [key for key, page in pages for item in page.get("Uploads", ()) if item["Key"] == key]
 
     def download(self, prefix, folder):
         for key in self.keys(prefix + "/"):
@@ -171,7 +177,7 @@ class Job:
 
     def await_output(self, text, rank=0, seconds=300):
         eventually(lambda: text in self.output(rank) or self.processes[rank].poll() is not None, seconds)
-        assert text in self.output(rank), self.output()
+        assert text in self.output(rank), self.output()[-6000:]
 
     def wait(self, seconds=500):
         return [process.wait(seconds) for process in self.processes]
@@ -199,3 +205,34 @@ def job(program, ranks=0, env=None, cwds=None, **config):
 def run(program, ranks=0, env=None, **config):
     with job(program, ranks, env, **config) as started:
         return started.succeed()
+
+
+class Ranks:
+    """The savers of one sharded job, each with an uploader of its own."""
+
+    def __init__(self, count, options=None, **settings):
+        self.savers, run_id = (
+            [Saver(Settings.read(storage_options=options, **settings)) for _ in range(count)],
+            new_run_id(),
+        )
+        for saver in self.savers:
+            saver.join_run(run_id)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        for saver in self.savers:
+            saver.close()
+
+    def save(self, url, seed, only=None, tag="checkpoint", mib=0.1):
+        tickets = []
+        for rank in range(len(self.savers)) if only is None else only:
+            files = {f"rank{rank}.pt": [Capture.of(state(seed * 100 + rank, mib))]}
+            shard = Shard(rank, len(self.savers), "deepspeed", tag)
+            tickets.append(self.savers[rank].save_shard(files, url, shard, step=seed))
+        return tickets
+
+    def commit(self, url, seed, **keywords):
+        for ticket in self.save(url, seed, **keywords):
+            ticket.wait(120)

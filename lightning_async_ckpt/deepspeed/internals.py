@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's private API. tests/deepspeed/test_internals.py fails when one of them moves."""
+"""Every use of DeepSpeed's private API. tests/programs/plain_deepspeed.py fails when one of them moves."""
 
 import os
 from collections.abc import Iterator, Mapping

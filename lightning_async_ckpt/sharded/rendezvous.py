@@ -58,6 +58,11 @@ class PeerFailedError(CheckpointError):
     """The save failed on another rank, and can never commit."""
 
 
+def follower_patience(patience: float) -> float:
+    """Longer than rank 0 waits, so that its verdict is the one that counts."""
+    return patience * 1.25 + 2
+
+
 def name_ranks(ranks: list[int]) -> str:
     shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
@@ -70,6 +75,7 @@ class Rendezvous:
         self._claim = urls.join(url, urls.BOOKKEEPING, f"claim-{shard.tag}")
         self._receipt = urls.join(self._room, f"{RECEIPT}{shard.rank}")
         self._failure = urls.join(self._room, FAILED)
+        self._follower_pause = 1 + shard.world_size / 256
         self._may_commit = False  # whether a commit could still happen without this rank
 
     def choose_folder(self) -> str:
@@ -159,8 +165,7 @@ class Rendezvous:
         return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
 
     def _follow(self, own: Receipt, patience: Callable[[], float]) -> None:
-        # Longer than rank 0 waits, so that its verdict is the one that counts.
-        for _ in self._polls(lambda: patience() * 1.25 + 2, longest_pause=1 + self._shard.world_size / 256):
+        for _ in self._polls(lambda: follower_patience(patience()), longest_pause=self._follower_pause):
             waiting = self._store.stat(self._receipt)
             self._raise_if_failed()
             if not waiting:
@@ -205,3 +210,13 @@ class Rendezvous:
                 store.delete([self._receipt, *stored])
             return True
         return False
+
+    def erase(self) -> None:
+        """After `withdraw`, where the job is gone and the path was this save's alone: leave nothing there."""
+        time.sleep(2 * self._follower_pause + 1)  # so that every rank has heard of the failure
+        store = self._store.with_retry(Retry(5))
+        with suppress(CheckpointError):
+            files = [entry.url for entry in store.walk(self._url)]
+            if (self._shard.rank == 0 and not self._may_commit) or files == [self._failure]:
+                store.delete(files)
+                store.prune(self._url)

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..errors import CorruptCheckpointError, NotFoundError, RequestRejectedError
@@ -54,6 +54,7 @@ class Unfinished:
 
     url: str
     token: str
+    started: float = field(default=0.0, compare=False)  # 0 if unknown
 
 
 class Reader(ABC):

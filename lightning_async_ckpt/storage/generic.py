@@ -121,7 +121,15 @@ class _FsspecReader(Reader):
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
         end = offset + sum(map(len, views))
-        data = memoryview(self._store.call("read", self.url, lambda path: self._store.fs.cat_file(path, offset, end)))
+
+        def fetch(path: str) -> bytes:
+            if type(self._store.fs).__name__ == "ArrowFSWrapper":  # whose `cat_file` cannot seek to 0
+                with self._store.fs.open(path, "rb", seekable=True) as file:
+                    file.seek(offset)
+                    return bytes(file.read(end - offset))
+            return bytes(self._store.fs.cat_file(path, start=offset, end=end))
+
+        data = memoryview(self._store.call("read", self.url, fetch))
         if len(data) != end - offset:
             raise StoreError(f"{self.url} shrank while it was being read.")
         for view in views:

@@ -38,6 +38,10 @@ def partial_name(url: str) -> str:
     return urls.join(urls.parent(url), f"{urls.BOOKKEEPING}.{uuid.uuid4().hex}.partial")
 
 
+def is_partial(url: str) -> bool:
+    return urls.name(url).startswith(f"{urls.BOOKKEEPING}.") and url.endswith(".partial")
+
+
 def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from socket import SHUT_WR, socket
+from typing import Literal
 
 from ..errors import CheckpointError
 from ..settings import Settings
@@ -34,31 +35,35 @@ log = logging.getLogger("lightning_async_ckpt")
 
 _RESTARTS = 5
 
+# Ray kills a worker's children when it stops the worker. A detached uploader survives to clean up.
+Place = Literal["child", "detached", "thread"]
+
 
 class Uploader:
     """`on_event` is called from a background thread."""
 
-    def __init__(self, settings: Settings, arena: int, on_event: Callable[[Event], None], in_thread: bool) -> None:
+    def __init__(self, settings: Settings, arena: int, on_event: Callable[[Event], None], place: Place) -> None:
         self._start = Start(replace(settings, storage_options=None, filesystem=None))
-        self._arena, self._on_event, self._in_thread = arena, on_event, in_thread
+        self._arena, self._on_event, self._place = arena, on_event, place
         self._unfinished: dict[int, Operation] = {}
         self._unsuccessful: set[int] = set()
         # Held while sending, and while restarting, so that no request overtakes the ones being resent.
         self._sending = threading.Lock()
         self._closed = False
         self._deaths = 0
-        self.process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self.pid: int | None = None
         self._connection: Connection | None = None
         with self._sending:
             self._launch()
 
     def _launch(self) -> None:
         ours, theirs = Pipe()
-        if self._in_thread:
+        if self._place == "thread":
             threading.Thread(target=_serve, args=(theirs, self._arena), daemon=True).start()
         else:
             with theirs:
-                self.process = _spawn(theirs.fileno(), self._arena)
+                self._process, self.pid = _spawn(theirs.fileno(), self._arena, self._place == "detached")
         self._connection = ours
         self._listener = threading.Thread(target=self._listen, args=(ours,), daemon=True, name="async-ckpt-events")
         self._listener.start()
@@ -89,12 +94,12 @@ class Uploader:
         with suppress(EOFError, OSError):
             while True:
                 self._deliver(connection.recv())
-        status = self.process.wait() if self.process else 0
+        status = self._process.wait() if self._process else 0
         with self._sending:
             connection.close()
             self._connection = None
             if not self._closed and self._unfinished:
-                self._recover(f"signal {-status}" if status < 0 else f"status {status}")
+                self._recover(f"signal {-status}" if status < 0 else f"status {status or 'unknown'}")
 
     def _deliver(self, event: Event) -> None:
         operation = self._unfinished.get(event.op)
@@ -136,7 +141,7 @@ class Uploader:
             elif operation.ring_size and not (operation.spilled or operation.receipt):
                 failure = "the uploader died, and a save that is larger than memory_budget cannot be sent again."
                 operation = replace(operation, failure=failure)
-            self._write(operation)
+            self._write(replace(operation, resent=True) if isinstance(operation, Save) else operation)
 
     def close(self, timeout: float) -> None:
         """The uploader settles what it has, and exits. Wait `timeout` seconds for that."""
@@ -155,21 +160,24 @@ class Uploader:
             self._connection.close()
 
 
-def _spawn(connection: int, arena: int) -> "subprocess.Popen[bytes]":
+def _spawn(connection: int, arena: int, detached: bool) -> "tuple[subprocess.Popen[bytes], int]":
+    """The child process, and the uploader's id."""
+    shell = ["/bin/sh", "-c", '"$@" > /dev/null & echo $!', "sh"] if detached else []
     # The trainer's path finds this package even where it is not installed.
     path = os.pathsep.join(entry for entry in map(str, sys.path) if entry)
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     try:
-        return subprocess.Popen(
-            [sys.executable, "-m", __package__, str(connection), str(arena)],
+        process = subprocess.Popen(
+            [*shell, sys.executable, "-m", __package__, str(connection), str(arena)],
             pass_fds=(connection, arena),
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if detached else subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": path + os.pathsep + home, "PYTHONSAFEPATH": "1", "MALLOC_ARENA_MAX": "2"},
             start_new_session=True,  # out of reach of signals to the trainer's process group
         )
     except OSError as error:
         raise CheckpointError(f"Could not start the uploader with {sys.executable}: {error}.") from None
+    return process, int(process.communicate()[0]) if detached else process.pid
 
 
 def _serve(connection: Connection, arena: int) -> None:

@@ -14,10 +14,10 @@ from ..restore.files import verify_bytes
 from ..sharded.rendezvous import PeerFailedError, Receipt, Rendezvous
 from ..storage import urls
 from ..storage.base import Features, Store
+from ..storage.heartbeat import Heartbeat
 from ..storage.local import LocalStore
 from ..storage.retry import Retry
 from . import sources
-from .heartbeat import Heartbeat
 from .messages import Begun, Committed, Consumed, Event, Link, Notice, Progress, Released, Remove, Save
 from .scheduler import Stage
 from .transfer import Shared, Throttle, Transfer
@@ -233,7 +233,7 @@ class SaveJob:
 
     def _stop_heartbeat(self) -> None:
         if self._heartbeat:
-            self._heartbeat.stop(leave_for_gc=any(transfer.left_litter for transfer in self._transfers))
+            self._heartbeat.stop(self._save.resent or any(transfer.left_litter for transfer in self._transfers))
             self._heartbeat = None
 
     def _unlock(self) -> None:
@@ -250,6 +250,8 @@ class SaveJob:
         hopeless = isinstance(error, PeerFailedError | CorruptCheckpointError) or self._save.disposable
         if self._rendezvous:
             hopeless |= self._rendezvous.withdraw(error, self._stored)
+            if self._save.disposable and self._workshop.orphaned:
+                self._rendezvous.erase()
         if self._spilled and hopeless:
             self._spilled.discard()
         self._unlock()

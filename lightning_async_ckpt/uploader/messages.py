@@ -39,6 +39,7 @@ class Save:
     failure: str | None = None  # the snapshot failed, and other ranks must hear of it
     disposable: bool = False  # abandon it if the trainer goes
     recovered: bool = False  # an earlier job left it in the local tier
+    resent: bool = False
     # What an uploader that has since died had reported.
     spilled: str | None = None
     receipt: Receipt | None = None

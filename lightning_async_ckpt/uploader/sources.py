@@ -49,7 +49,10 @@ def in_ring(files: Sequence[File], ring: "Ring") -> list[Content]:
 
 def on_disk(name: str, path: str) -> Content:
     with open(path, "rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        return in_memory(name, memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+
+
+def in_memory(name: str, data: memoryview) -> Content:
     return Content(name, len(data), lambda part_size, retry: cut_bytes(data, part_size))
 
 

@@ -64,7 +64,7 @@ class Transfer:
         url: str,
         content: Content,
         on_begin: Callable[[Unfinished], None] = lambda upload: None,
-        on_progress: Callable[[int], None] = lambda size: None,
+        on_progress: Callable[[int], object] = lambda size: None,
     ) -> None:
         self._shared, self._store, self._features, self._url, self._content = shared, store, features, url, content
         self._on_begin, self._on_progress = on_begin, on_progress

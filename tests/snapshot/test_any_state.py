@@ -51,7 +51,7 @@ floats = st.builds(
 )
 leaves = st.one_of(
     dense(),
-    dense().map(lambda t: [t, t, t.reshape(-1)[1::2], t.permute(*reversed(range(t.ndim)))]),
+    dense().map(lambda t: [t, t, t.reshape(-1)[1::2], t.permute(tuple(reversed(range(t.ndim))))]),
     floats.map(torch.nn.Parameter),
     floats.map(lambda t: t.requires_grad_()),
     floats.map(lambda t: t.as_subclass(Tagged)),

@@ -180,7 +180,11 @@ class S3Store(Store):
         # By exact key: MinIO does not list uploads by folder.
         key = split(url)[1]
         uploads = self._call("ListMultipartUploads", url, Prefix=key).get("Uploads", ())
-        return [Unfinished(url, upload["UploadId"]) for upload in uploads if upload["Key"] == key]
+        return [
+            Unfinished(url, upload["UploadId"], upload["Initiated"].timestamp() if "Initiated" in upload else 0.0)
+            for upload in uploads
+            if upload["Key"] == key
+        ]
 
     def abort(self, upload: Unfinished) -> None:
         with suppress(UploadLostError, NotFoundError):

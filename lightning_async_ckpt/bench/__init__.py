@@ -1,0 +1,1 @@
+"""Train one model under each checkpointer, and measure what a checkpoint costs."""

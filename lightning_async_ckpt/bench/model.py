@@ -1,0 +1,81 @@
+"""A model whose weights and AdamW state have a chosen size, and whose steps all do the same work."""
+
+import io
+import math
+import pickle
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+_LAYERS = 24
+_BYTES_PER_PARAMETER = 12  # the weight and two moments
+BATCH = 64
+
+
+def width_for(size: int) -> int:
+    return max(8, math.isqrt(size // _BYTES_PER_PARAMETER // _LAYERS))
+
+
+class Model(LightningModule):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.width = width_for(size)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(self.width, self.width) for _ in range(_LAYERS))
+
+    def training_step(self, batch: Any, index: int) -> torch.Tensor:
+        # Fresh input keeps the loss from reaching subnormal numbers, which would slow later steps.
+        hidden = torch.randn(BATCH, self.width, device=self.device, dtype=self.dtype)
+        for layer in self.layers:
+            hidden = hidden + layer(hidden).tanh()
+        return hidden.float().square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=True)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad(set_to_none=False)  # page faults in new gradients would make steps uneven
+
+
+def typical_seconds(action: Callable[[], object], repeats: int = 7) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - started)
+    return median(times)
+
+
+def tensors_in(state: Any) -> list[torch.Tensor]:
+    if isinstance(state, dict | list | tuple):
+        return [found for item in (state.values() if isinstance(state, dict) else state) for found in tensors_in(item)]
+    return [state] if isinstance(state, torch.Tensor) else []
+
+
+def copy_seconds(tensors: list[torch.Tensor]) -> float:
+    """One copy of `tensors` into warm host memory, which is pinned if they are on a GPU."""
+    targets = [torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda) for tensor in tensors]
+
+    def copy() -> None:
+        for target, tensor in zip(targets, tensors, strict=True):
+            if tensor.is_cuda:
+                target.copy_(tensor, non_blocking=True)
+            else:
+                target.copy_(tensor)
+        if any(tensor.is_cuda for tensor in tensors):
+            torch.cuda.synchronize()
+
+    return typical_seconds(copy)
+
+
+def pickle_seconds(state: Any) -> float:
+    """To pickle all of `state` but its tensors' bytes."""
+
+    class Skeleton(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> Any:
+            return "storage" if isinstance(obj, torch.TypedStorage | torch.UntypedStorage) else None
+
+    return typical_seconds(lambda: Skeleton(io.BytesIO(), protocol=2).dump(state))

@@ -1,0 +1,1 @@
+"""The `lightning-async-ckpt` command. Only `export` and `bench` import torch."""

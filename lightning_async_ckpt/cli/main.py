@@ -1,0 +1,85 @@
+"""Parse the command line, run one command, and show its result."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from ..errors import CheckpointError, CorruptCheckpointError, redact
+from ..units import parse_duration, parse_size
+from .output import COULD_NOT_RUN, FOUND_PROBLEM, Result
+
+_EPILOG = """Credentials come from the AWS_* variables, a profile, or fsspec's configuration.
+Exit status: 0 for success, 1 if a checkpoint or the store has a problem, 2 if the command could not run."""
+_INTERRUPTED = 130
+
+
+def _argument(parse: Callable[[str], Any], example: str) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not valid. Give, for example, {example}.") from None
+
+    return checked
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-async-ckpt", description="Look after stored checkpoints.", epilog=_EPILOG
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    size = _argument(parse_size, "512MiB")
+
+    def command(name: str, summary: str, url: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
+        added.add_argument("url", help=url)
+        added.add_argument("--json", action="store_true", help="print the result as JSON")
+        added.add_argument("--endpoint-url", help="the address of an S3-compatible store")
+        added.add_argument("--profile", help="an AWS profile")
+        return added
+
+    below, scratch = "a checkpoint, or a folder to search", "the folder that checkpoints will go to"
+    command("ls", "List checkpoints with their step, size, age and state.", below)
+    command("verify", "Read checkpoints and check their checksums.", below)
+
+    export = command("export", "Make one file of full weights from a DeepSpeed checkpoint.", "a sharded checkpoint")
+    export.add_argument("output", help="a path or URL; one that ends in .safetensors gets that format")
+    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    export.add_argument("--tag", help="a DeepSpeed tag, instead of the one that `latest` names")
+
+    gc = command("gc", "Find abandoned uploads and uncommitted leftovers.", "a folder to search")
+    gc.add_argument("--delete", action="store_true", help="delete them; without this, they are only listed")
+    age = _argument(parse_duration, "90s, 30m, 12h or 7d")
+    gc.add_argument("--older-than", type=age, default="1h", help="spare anything newer (default 1h, at least 1m)")
+
+    doctor = command("doctor", "Check permissions, link speed, memory and versions, and suggest settings.", scratch)
+    doctor.add_argument("--checkpoint-size", type=size, help="what one node saves, for advice on memory and timing")
+
+    bench = command("bench", "Compare the training time lost with that of other checkpointers.", scratch)
+    bench.add_argument("--size", type=size, default="1GiB", help="of the state to save (default 1GiB)")
+    bench.add_argument("--saves", type=int, choices=range(2, 101), metavar="N", default=4, help="by each (default 4)")
+    bench.add_argument("--only", nargs="+", metavar="NAME", help="run only these checkpointers")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # As variables, they also reach the uploader and the checkpointers that `bench` runs.
+    for variable, value in {"AWS_ENDPOINT_URL_S3": arguments.endpoint_url, "AWS_PROFILE": arguments.profile}.items():
+        if value:
+            os.environ[variable] = value
+    try:
+        result: Result = import_module(f".{arguments.command}", __package__).run(arguments)
+    except CheckpointError as error:
+        print(f"lightning-async-ckpt {arguments.command}: {error}", file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": str(error)}))
+        return FOUND_PROBLEM if isinstance(error, CorruptCheckpointError) else COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    print(redact(json.dumps(result.data, indent=1) if arguments.json else result.text))
+    return result.status

@@ -1,0 +1,49 @@
+"""FSDPStrategy and ModelParallelStrategy, full and sharded, on CPU ranks."""
+
+import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from lightning_async_ckpt.cli.main import main
+from tests.support import assert_same, run
+
+
+def consolidated(folder):
+    def ordered(value):
+        return {key: ordered(value[key]) for key in sorted(value)} if isinstance(value, dict) else value
+
+    dcp_to_torch_save(folder, "whole.pt")
+    return ordered(torch.load("whole.pt", weights_only=False))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["fsdp", "parallel"])
+def test_saving_and_resuming(s3, kind):
+    last = {"filename": "{step}", "save_top_k": -1, "save_last": True}
+    cases = {}
+    for form in ("sharded", "full"):
+        base = {"kind": kind, "sharded": form == "sharded", "checkpoint": last}
+        cases[f"{form}/stock"] = base | {"dirpath": f"stock/{form}"}
+        cases[f"{form}/ours"] = base | {"plugin": {}, "dirpath": f"{s3.url}/{form}"}
+        cases[f"{form}/local"] = base | {"plugin": {}, "dirpath": f"local/{form}"}
+        cases[f"{form}/resumed"] = base | {"plugin": {}, "resume": f"{s3.url}/{form}/step=2.ckpt"}
+        cases[f"{form}/stock_from_ours"] = base | {"resume": f"local/{form}/step=2.ckpt"}
+        cases[f"{form}/ours_from_stock"] = base | {"plugin": {}, "resume": f"stock/{form}/step=2.ckpt"}
+    done = run("sharded.py", 2, s3.env, cases=cases)
+    expected = {step: loss for step, loss in done.said("full/stock")[0]["losses"].items() if int(step) >= 2}
+    for name, case in cases.items():
+        if "resume" in case:
+            assert done.said(name, 1)[0]["losses"] == expected, name
+
+    assert_same(consolidated(s3.download("sharded/last.ckpt", "copy")), consolidated("stock/sharded/last.ckpt"))
+    assert len([key for key in s3.keys("sharded/last.ckpt") if key.endswith(".distcp")]) == 2
+    assert torch.load("copy/meta.pt")["global_step"] == 6 and main(["verify", "copy"]) == 0
+    assert_same(s3.load("full/last.ckpt")["state_dict"], torch.load("stock/full/last.ckpt")["state_dict"])
+
+    s3.flip_bit(next(key for key in s3.keys("sharded/step=4") if key.endswith("__1_0.distcp")), 0.1)
+    cases = {name: case for name, case in cases.items() if name.endswith("/resumed")}
+    cases["corrupt"] = cases["sharded/resumed"] | {"resume": f"{s3.url}/sharded/step=4.ckpt", "may_fail": True}
+    wider = run("sharded.py", 3, s3.env, cases=cases)
+    for name in ("sharded/resumed", "full/resumed"):
+        assert wider.said(name, 2)[0]["losses"] == pytest.approx(expected, rel=1e-3)
+    assert all("__1_0.distcp is corrupt" in wider.said("corrupt", rank)[0]["error"] for rank in range(3))

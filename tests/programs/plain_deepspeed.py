@@ -1,0 +1,49 @@
+from harness import cpu_deepspeed  # noqa: F401, I001
+
+import deepspeed
+import torch
+from common import config, say
+
+from lightning_async_ckpt.deepspeed import attach, internals
+
+deepspeed.init_distributed("gloo")
+batch = torch.ones(4, 128)
+
+
+def make(stage):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
+    options = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e5}}
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=options)[0]
+
+
+def train(engine, steps):
+    losses = []
+    for _ in range(steps):
+        loss = engine(batch).square().mean()
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+    return losses
+
+
+for stage in (2, 3):
+    url, engine = f"{config['url']}/{stage}", make(stage)
+    assert internals.master_weights(engine) and len(internals.own_files(engine, True)) == 3
+    assert {"step", "load_state_dict", "set_full_hp_param"} <= {name for _, name in internals.writers(engine)}
+    checkpoints = attach(engine, url)
+    assert engine.load_checkpoint(url) == (None, None)
+    losses = []
+    for _ in range(3):
+        losses += train(engine, 2)
+        engine.save_checkpoint(url, client_state={"steps": len(losses)})
+        engine.save_checkpoint(url, tag="best", client_state={"steps": len(losses)}, save_latest=False)
+    losses += train(engine, 2)
+    checkpoints.save_consolidated(f"{config['url']}/full{stage}.pt")
+    checkpoints.close()
+    for tag in (None, "global_step2", "best"):
+        engine = make(stage)
+        checkpoints = attach(engine)
+        steps = engine.load_checkpoint(url, tag)[1]["steps"]
+        say(f"resumed{stage}", [steps, train(engine, 2) == losses[steps : steps + 2]])
+        checkpoints.close()

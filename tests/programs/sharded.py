@@ -1,0 +1,147 @@
+"""Runs a list of fits under DeepSpeed, FSDP or model parallelism in one process, since starting one is slow."""
+
+import os
+import signal
+
+import lightning.pytorch as pl
+import torch
+
+from harness import cpu_deepspeed
+from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
+from tests.programs.common import config, digest, say
+
+
+class Model(pl.LightningModule):
+    def __init__(self, case=None):
+        super().__init__()
+        self.case, self.losses = case or {}, {}
+        torch.manual_seed(0)
+        self.first, self.middle, self.last = (torch.nn.Linear(128, 128) for _ in range(3))
+        self.odd, self.tied = torch.nn.Linear(128, 7), torch.nn.Linear(128, 128)
+        self.register_buffer("seen", torch.zeros(1))
+        if "ballast" in self.case:
+            self.register_buffer("ballast", torch.ones(self.case["ballast"] << 18))
+        if self.case.get("tie"):
+            self.tied.weight = self.last.weight
+        self.middle.requires_grad_(not self.case.get("frozen"))
+        if self.case.get("moe"):
+            from deepspeed.moe.layer import MoE
+
+            self.moe = MoE(128, torch.nn.Linear(128, 128), num_experts=4, ep_size=2, use_rts=False, min_capacity=8)
+
+    def configure_model(self):
+        layers = ("first", "middle", "last", "odd", "tied")
+        if self.case.get("kind") == "parallel":
+            from torch.distributed.fsdp import fully_shard
+
+            for name in layers:
+                fully_shard(getattr(self, name), mesh=self.device_mesh["data_parallel"])
+
+    def forward(self, batch):
+        hidden = self.middle(self.first(batch.to(self.dtype)).tanh()).tanh()
+        if self.case.get("moe"):
+            hidden = self.moe(hidden)[0]
+        return self.odd(self.tied(self.last(hidden))).float().square().mean()
+
+    def training_step(self, batch, index):
+        self.seen += 1
+        if self.case.get("edit_masters"):
+            from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+
+            safe_set_full_fp32_param(self.first.weight, safe_get_full_fp32_param(self.first.weight) * 0.9)
+        loss = self(batch)
+        self.losses[self.global_step] = loss.item()
+        return loss
+
+    def test_step(self, batch, index):
+        self.losses["test"] = self(batch).item()
+
+    def configure_optimizers(self):
+        parameters = [parameter for parameter in self.trainer.model.parameters() if parameter.requires_grad]
+        if self.case.get("moe"):
+            from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+
+            parameters = split({"params": parameters, "name": "all"})
+        return torch.optim.AdamW(parameters, lr=0.01)
+
+
+class CpuFSDP(pl.strategies.FSDPStrategy):
+    """Lightning allows FSDP on GPUs only. Torch runs it on the CPU if told to."""
+
+    def _setup_model(self, model):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def make_strategy(case, ranks):
+    if case.get("kind") == "parallel":
+        return pl.strategies.ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=case["sharded"])
+    if case.get("kind") == "fsdp":
+        return CpuFSDP(state_dict_type="sharded" if case["sharded"] else "full")
+    cpu_deepspeed.allow()
+    zero = {
+        "stage": case["stage"],
+        "stage3_param_persistence_threshold": 0,
+        "reduce_bucket_size": 1e5,
+        "allgather_bucket_size": 1e5,
+    }
+    if case.get("offload"):
+        zero["offload_optimizer"] = {"device": case["offload"]}
+    options = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    if case.get("precision") == "16-mixed":
+        options["fp16"] = {"enabled": True, "initial_scale_power": 4}
+    full = case.get("load_full_weights", False)
+    return pl.strategies.DeepSpeedStrategy(config=options, process_group_backend="gloo", load_full_weights=full)
+
+
+class Killer(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        if trainer.global_step == self.step and trainer.global_rank == 1:
+            trainer.strategy.checkpoint_io.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run(case):
+    ranks = int(os.environ["WORLD_SIZE"])
+    io = AsyncS3CheckpointIO(**case["plugin"]) if "plugin" in case else None
+    checkpoint = pl.callbacks.ModelCheckpoint(
+        case.get("dirpath"), **case.get("checkpoint", {"filename": "{step}", "save_top_k": -1})
+    )
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=ranks,
+        strategy=make_strategy(case, ranks),
+        precision=case.get("precision", "32-true"),
+        plugins=[io] if io else [],
+        callbacks=([checkpoint] if "dirpath" in case else [])
+        + ([Killer(case["kill_at"])] if "kill_at" in case else []),
+        enable_checkpointing="dirpath" in case,
+        max_epochs=case.get("epochs", 3),
+        use_distributed_sampler=False,  # so that the number of ranks does not change the gradient
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    model, values = Model(case), torch.randn(16, 128, generator=torch.Generator().manual_seed(0))
+    loader = torch.utils.data.DataLoader(values, batch_size=8)
+    if case.get("fit", True):
+        trainer.fit(model, loader, ckpt_path=case.get("resume"))
+    if "consolidate_to" in case:
+        io.save_consolidated(trainer, case["consolidate_to"])
+    if "test" in case:
+        trainer.test(model, loader, ckpt_path=case["test"], verbose=False)
+    return {"losses": model.losses, "buffer": digest([model.seen]), "from": trainer.ckpt_path}
+
+
+if __name__ == "__main__":
+    for name, case in config["cases"].items():
+        try:
+            say(name, run(case))
+        except CheckpointError as error:
+            if not case.get("may_fail"):
+                raise
+            say(name, {"error": str(error)})

@@ -1,0 +1,156 @@
+"""Real Ray, on two nodes that have separate temporary directories. Workers get no credentials but the run's."""
+
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.proxy import Reply
+from harness.ray_cluster import ray_cluster
+from lightning_async_ckpt.cli.main import main
+from tests.support import eventually, is_gone, job, part_of
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def address():
+    with ray_cluster(nodes=2, cpus=2, env={"DS_ACCELERATOR": "cpu"}) as address:
+        yield address
+
+
+@pytest.fixture
+def driver(address, s3, tmp_path):
+    @contextmanager
+    def start(case=None, env=None, **config):
+        defaults = {"address": address, "s3": s3.options, "path": s3.name, "reports": str(tmp_path / "reports")}
+        case = {"notes": str(tmp_path / "notes")} | (case or {})
+        with job("ray_driver.py", env=env, case=case, **(defaults | config)) as started:
+            yield started
+
+    return start
+
+
+def notes(key, rank=None):
+    lines = Path("notes").read_text().splitlines() if Path("notes").exists() else []
+    return [note for note in map(json.loads, lines) if key in note and rank in (None, note["rank"])]
+
+
+def reports():
+    return Path("reports").read_text().splitlines() if Path("reports").exists() else []
+
+
+def checkpoint_keys(s3, run="run"):
+    return [key for key in s3.keys(f"{run}/checkpoint_") if not key.endswith("snapshot.json")]
+
+
+def test_ray_hears_of_a_checkpoint_only_once_it_is_committed_and_in_order(driver, s3):
+    gate = s3.proxy.hold(part_of("000001/checkpoint.ckpt"))
+    with driver({"own_metrics": True}) as started:
+        eventually(lambda: 5 in [note["step"] for note in notes("step", 0)] or started.processes[0].poll(), 300)
+        assert reports() in (["own 1"], ["own 1", "own 2"]), started.output()
+        gate.open()
+        (kept,) = started.succeed().said("kept")
+    assert reports() == [
+        line for step in (2, 4, 6) for line in (f"own {step - 1}", f"own {step}", f"checkpoint {step}")
+    ]
+    assert [f"{s3.name}/{key}" for key in checkpoint_keys(s3)] == [f"{path}/checkpoint.ckpt" for path, _ in kept]
+    for key, (_, metrics) in zip(checkpoint_keys(s3), kept, strict=True):
+        step = s3.load(key)["global_step"]
+        assert (metrics["step"], metrics["score"]) == (step, (step - 4) ** 2)
+    assert len([request for request in s3.proxy.requests if part_of("checkpoint.ckpt")(request)]) == 3
+    assert len({note["tmp"] for note in notes("tmp")}) == 2
+
+
+def test_a_pyarrow_filesystem_with_steps_scores_and_validation(driver, s3):
+    keep = {"num_to_keep": 2, "checkpoint_score_attribute": "score", "checkpoint_score_order": "min"}
+    case = {"options": {"every_n_train_steps": 1, "validation": True}}
+    with driver(case, filesystem="pyarrow", keep=keep, workers=1) as started:
+        (kept,) = started.succeed().said("kept")
+    steps = {metrics["step"]: metrics["validated"] for _, metrics in kept}
+    assert steps[4] == 4 and len(steps) <= 3
+    assert sorted(s3.load(key)["global_step"] for key in checkpoint_keys(s3)) == sorted(steps)
+
+
+def test_a_url_with_saves_by_time(driver, s3):
+    url = f"{s3.url}?endpoint_override={s3.options['endpoint_url']}&region=us-east-1"
+    case = {"options": {"seconds": 0.5}, "sleep": 0.3}
+    with driver(case, s3.env, filesystem=None, path=url, worker_env=s3.env) as started:
+        (kept,) = started.succeed().said("kept")
+    assert 2 <= len(kept) <= 5
+    assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3)] == [metrics["step"] for _, metrics in kept]
+
+
+def test_a_shared_path_with_consolidated_deepspeed(driver, tmp_path):
+    with driver({"stage": 3, "options": {"consolidate": True}}, filesystem=None, path=str(tmp_path)) as started:
+        (kept,) = started.succeed().said("kept")
+    assert torch.load(f"{kept[-1][0]}/checkpoint.ckpt")["state_dict"]["first.weight"].shape == (128, 128)
+    assert [note["registered"] for note in notes("registered")] == [[2, 4, 6]] * 2
+
+
+@pytest.mark.parametrize("strategy", [{}, {"stage": 3}], ids=["ddp", "zero3"])
+def test_a_worker_killed_in_mid_upload_restarts_from_the_last_committed_checkpoint(driver, s3, strategy):
+    victim = int(bool(strategy))
+    held = part_of("rank_1_mp") if strategy else part_of(".ckpt")
+    gate = s3.proxy.hold(lambda request: "000002/" in request.key and held(request), then=Reply(500, "InternalError"))
+    with driver(strategy | {"epochs": 2, "default_checkpointing": bool(strategy)}, failures=1) as started:
+        gate.await_request(300)
+        eventually(lambda: reports() == ["checkpoint 2"])
+        s3.proxy.requests.clear()
+        os.kill(notes("start", victim)[0]["pid"], signal.SIGKILL)
+        time.sleep(1)
+        gate.open()
+        (kept,) = started.succeed().said("kept")
+    assert [note["start"] for note in notes("start")] == [0, 0, 2, 2]
+    assert [metrics["step"] for _, metrics in kept] == [2, 4]
+    folders = {f"{s3.name}/{key.partition('/checkpoint.ckpt')[0]}" for key in checkpoint_keys(s3)}
+    assert folders == {path for path, _ in kept} and not s3.uploads()
+    uploaders = [pid for note in notes("uploaders") for pid in note["uploaders"]]
+    assert len(uploaders) == (4 if strategy else 2)
+    eventually(lambda: all(map(is_gone, uploaders)))
+    assert main(["verify", str(s3.download("run", "copy"))]) == 0
+    shards = [r.key for r in s3.proxy.requests if r.operation == "Head" and "zero_pp_rank" in r.key]
+    assert len(shards) == len(set(shards)) == (4 if strategy else 0)
+
+
+def test_a_failed_save_fails_the_run_and_is_never_registered(driver, s3):
+    s3.proxy.spoil(part_of("000002/"), Reply(403, "AccessDenied"))
+    with driver(workers=1) as started:
+        assert started.wait() == [1]
+    assert "access denied" in started.output() and "checkpoint 4" not in reports()
+    assert s3.options["secret"] not in started.output()
+
+
+def test_tune_trials_share_a_node_and_a_stopped_one_leaves_nothing(driver, s3):
+    gate = s3.proxy.hold(lambda r: r.key.startswith("trial2/") and r.operation == "UploadPart" and ".ckpt" in r.key)
+    stop = Path("stop").absolute()
+    with driver({"ballast": 12}, workers=1, trials=3, stopped=2, stop_on=str(stop), linger=600) as started:
+        gate.await_request(400)
+        assert s3.uploads()
+        stop.touch()
+        started.await_output("@@tuned")
+        workers = [note["pid"] for note in notes("start")]
+        eventually(lambda: all(map(is_gone, workers)))
+        gate.open()
+        uploaders = [pid for note in notes("uploaders") for pid in note["uploaders"]]
+        eventually(lambda: all(map(is_gone, uploaders)))
+    assert len(set(uploaders)) == 3 and not checkpoint_keys(s3, "trial2") and not s3.uploads()
+    for run in ("trial0", "trial1"):
+        assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3, run)] == [2, 4, 6]
+
+
+@pytest.mark.parametrize("callback", ["stock", "own"])
+def test_the_toggle_on_the_driver_reaches_an_unchanged_script(driver, s3, callback):
+    gate = s3.proxy.hold(part_of("checkpoint.ckpt"))
+    with driver({"callback": callback, "epochs": 2}, {"LIGHTNING_ASYNC_CKPT": "1"}) as started:
+        eventually(lambda: 3 in [note["step"] for note in notes("step", 0)] or started.processes[0].poll(), 300)
+        assert not reports(), started.output()
+        gate.open()
+        (kept,) = started.succeed().said("kept")
+    assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3)] == [m["step"] for _, m in kept] == [2, 4]
+    assert "LIGHTNING_ASYNC_CKPT is on" in started.output()
