@@ -6,11 +6,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# Nothing that the harness starts may look for a cloud, report usage, or listen beyond this machine.
+# Nothing that the harness starts may look for a cloud, report usage, or reach beyond this machine.
 LOOPBACK_ONLY = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds to 127.0.0.1
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then looks for no outside address
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
     "MASTER_ADDR": "127.0.0.1",
 }

@@ -14,6 +14,7 @@ def allow(package="lightning.pytorch"):
     module = import_module(f"{package}.strategies.deepspeed")
     module.DeepSpeedStrategy.setup_environment = module.DDPStrategy.setup_environment
     module._validate_device_index_selection = lambda devices: None
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it is, only slowly on most processors
     if deepspeed.initialize.__module__ != __name__:
         initialize = deepspeed.initialize
         # Lightning passes the device's index in `args`, and a CPU has none.

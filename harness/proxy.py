@@ -137,6 +137,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         proxy, size = self.server.proxy, int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(size)
+        if self.headers.get("Transfer-Encoding") == "chunked":  # as pyarrow sends it
+            while count := int(self.rfile.readline(), 16):
+                body += self.rfile.read(count + 2)[:count]
+                size += count
+            self.rfile.readline()
+            del self.headers["Transfer-Encoding"]
         if len(body) < size:
             return self._reset()
         url, headers = urlsplit(self.path), {name.lower(): value for name, value in self.headers.items()}

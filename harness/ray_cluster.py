@@ -1,6 +1,7 @@
 """A Ray cluster of one or more nodes on this machine, each with a temporary directory of its own."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -12,18 +13,29 @@ import psutil
 
 from . import LOOPBACK_ONLY, ROOT, free_port
 
+# Joining a cluster needs this variable on. What the node then starts has it off, and so stays on loopback.
+# Nodes start at 127.0.0.2, because Ray would swap 127.0.0.1 for the machine's outside address.
+_RAY_START = """
+import os
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+from ray.scripts.scripts import main
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+main()
+"""
+
 
 @contextmanager
 def ray_cluster(nodes=1, cpus=4, env=None):
-    """Yields the cluster's address. Node `i` has one unit of the resource `node{i}`."""
+    """Yields the variables that lead a driver to the cluster."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
         home, port, processes = Path(name), free_port(), []
         # Without this file Ray asks the cloud metadata services where it runs, even with usage statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         try:
             for index in range(nodes):
-                processes.append(_start_node(home, index, port, cpus, env or {}))
-            yield f"127.0.0.1:{port}"
+                processes.append(_start_node(home, index, port, cpus, access | (env or {})))
+            yield LOOPBACK_ONLY | access | {"RAY_ADDRESS": f"127.0.0.2:{port}", "HOME": str(home)}
         finally:
             for process in reversed(processes):
                 for member in [*psutil.Process(process.pid).children(recursive=True), process]:
@@ -35,14 +47,14 @@ def ray_cluster(nodes=1, cpus=4, env=None):
 def _start_node(home, index, port, cpus, env):
     scratch, log = home / f"tmp{index}", home / f"node{index}.log"
     scratch.mkdir()
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
+    command = [sys.executable, "-c", _RAY_START, "start", "--block", f"--node-ip-address=127.0.0.{index + 2}"]
     command += [f"--num-cpus={cpus}", "--object-store-memory=1000000000", "--disable-usage-stats"]
-    command += [f'--resources={{"node{index}": 1}}', "--min-worker-port=0", "--max-worker-port=0"]
+    command += ["--min-worker-port=0", "--max-worker-port=0"]
     command += [f"--dashboard-agent-listen-port={free_port()}"]
     if index == 0:
         command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home / 'r'}"]
     else:
-        command += [f"--address=127.0.0.1:{port}"]
+        command += [f"--address=127.0.0.2:{port}"]
     caches = {"TORCH_EXTENSIONS_DIR": os.path.expanduser("~/.cache/torch_extensions")}
     private = {"HOME": str(home), "TMPDIR": str(scratch), "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
     with open(log, "w") as file:

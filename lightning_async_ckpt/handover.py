@@ -26,6 +26,7 @@ from .uploader.messages import (
     Consumed,
     Event,
     Feed,
+    JobFailed,
     Operation,
     Outcome,
     Released,
@@ -227,7 +228,7 @@ class Handover:
             waits[op] = time.perf_counter() - started
         return waits
 
-    def announce(self, request: Waiting | Cancel) -> None:
+    def announce(self, request: Waiting | Cancel | JobFailed) -> None:
         for uploader in self._uploaders.values():
             self._post(uploader, request)
 

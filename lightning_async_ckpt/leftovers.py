@@ -9,7 +9,8 @@ from .archive.directory import read_directory
 from .errors import CorruptCheckpointError, NotFoundError
 from .sharded import layout
 from .sharded.manifest import MANIFEST, Manifest
-from .sharded.rendezvous import FAILED, RECEIPT, Receipt, follower_patience
+from .sharded.patience import follower_patience
+from .sharded.rendezvous import FAILED, RECEIPT, Receipt
 from .storage import heartbeat, urls
 from .storage.base import Entry, Store, Unfinished
 from .storage.local import is_partial

@@ -1,8 +1,10 @@
 """The package's log, and the progress bar of a wait."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from tqdm.auto import tqdm
 
@@ -11,12 +13,18 @@ from .ticket import Ticket
 log = logging.getLogger("lightning_async_ckpt")
 
 
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError, ValueError):  # stderr has been closed
+            tqdm.write(self.format(record), file=sys.stderr)
+
+
 def show_log() -> None:
     """Make the log visible by default, as Lightning does its own, unless the user has set it up."""
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
     if not log.hasHandlers():
-        handler = logging.StreamHandler()
+        handler = _AboveProgressBars()
         handler.addFilter(lambda record: not logging.getLogger().handlers)  # the script may add its own later
         log.addHandler(handler)
 
@@ -32,9 +40,9 @@ def wait_with_bar(tickets: Sequence[Ticket], is_over: Callable[[float], bool], v
                 total = sum(ticket.size for ticket in saves)
                 bar = tqdm(desc="Uploading checkpoints", total=total, unit="B", unit_scale=True, unit_divisor=1024)
             if bar is not None:
-                bar.update(sum(min(ticket.done, ticket.size) for ticket in saves) - bar.n)
+                bar.update(min(bar.total, sum(min(ticket.done, ticket.size) for ticket in saves)) - bar.n)
         if bar is not None:
-            bar.update(sum(ticket.size for ticket in saves if ticket.state == "committed") - bar.n)
+            bar.update(min(bar.total, sum(ticket.size for ticket in saves if ticket.state == "committed")) - bar.n)
     finally:
         if bar is not None:
             bar.close()

@@ -410,6 +410,8 @@ class Saver:
         """Wait, for at most `grace` seconds if `interrupted`, and close. `quiet` logs errors instead of raising."""
         deadline = time.monotonic() + self.settings.grace
         errors = []
+        if self._handover and (interrupted or quiet):
+            self._handover.announce(messages.JobFailed())
         try:
             while self._pending or self._ended:
                 try:
@@ -431,11 +433,11 @@ _SAVERS: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 
 
 def _finish_at_exit() -> None:
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    cause = getattr(sys, "last_value", None)  # the exception that ended the program
     failed = False
     for saver in list(_SAVERS):
         try:
-            saver.finish(interrupted)
+            saver.finish(isinstance(cause, KeyboardInterrupt), quiet=cause is not None and not hasattr(sys, "ps1"))
         except CheckpointError as error:
             log.error("%s", error)
             failed = True

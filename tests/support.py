@@ -170,6 +170,10 @@ class Job:
     def output(self, rank=None):
         return "\n".join(log.read_text() for log in (self._logs if rank is None else [self._logs[rank]]))
 
+    def failure(self):
+        """The end of what the ranks that failed have written."""
+        return "\n".join(self.output(rank)[-4000:] for rank, process in enumerate(self.processes) if process.poll())
+
     def said(self, label, rank=0):
         """What the program has passed to `say(label, value)`."""
         lines = self.output(rank).split(f"@@{label} ")[1:]
@@ -184,7 +188,7 @@ class Job:
 
     def succeed(self):
         eventually(lambda: any(codes := [p.poll() for p in self.processes]) or None not in codes, 550)
-        assert all(process.poll() == 0 for process in self.processes), self.output()[-12000:]
+        assert all(process.poll() == 0 for process in self.processes), self.failure()
         return self
 
 

@@ -16,7 +16,7 @@ from lightning_async_ckpt.restore import loader
 from lightning_async_ckpt.sharded.layout import current_folder
 from lightning_async_ckpt.sharded.manifest import Manifest, StoredFile
 from lightning_async_ckpt.storage.local import LocalStore
-from tests.support import assert_same, stock_bytes
+from tests.support import assert_same
 
 STATE = {"small": torch.arange(5.0), "large": torch.arange(17_000.0), "step": 3}
 MANIFEST = Manifest(Stamp("0123456789ab-1", 3, 1.0), "deepspeed", "checkpoint", 2, {"a.pt": StoredFile(1, 2)}).encode()
@@ -47,19 +47,20 @@ def edited(data, changes):
 
 @pytest.fixture(scope="module", params=["ours", "torch"])
 def archive(request, tmp_path_factory):
-    if request.param == "torch":
-        return stock_bytes(STATE)
     path = tmp_path_factory.mktemp("fuzz") / "x.ckpt"
-    with Saver() as saver:
-        saver.save(STATE, path)
-    return path.read_bytes()
+    if request.param == "torch":
+        torch.save(STATE, path)
+    else:
+        with Saver() as saver:
+            saver.save(STATE, path)
+    return path
 
 
 @settings(max_examples=2500)
 @given(changes=edits)
 def test_a_damaged_archive_loads_exactly_or_is_refused(archive, changes):
     path = Path("x.ckpt").absolute()
-    path.write_bytes(edited(archive, changes))
+    path.write_bytes(edited(archive.read_bytes(), changes))
     try:
         loaded = loader.load(LocalStore(), str(path), concurrency=1)
     except CorruptCheckpointError as error:
@@ -69,6 +70,7 @@ def test_a_damaged_archive_loads_exactly_or_is_refused(archive, changes):
 
 
 def test_a_claimed_size_takes_no_memory(archive):
+    archive = archive.read_bytes()
     at = archive.rindex(b"PK\x01\x02") + 20
     Path("x.ckpt").write_bytes(archive[:at] + struct.pack("<II", *[0xF0000000] * 2) + archive[at + 8 :])
     tracemalloc.start()

@@ -74,6 +74,9 @@ def read_directory(reader: Reader) -> Directory:
         records[name] = Record(name, info.compress_size, info.CRC if checksummed else None, start, end)
     if "data.pkl" not in records:
         raise CorruptCheckpointError(f"{reader.url} is a zip file but not a torch checkpoint: it has no data.pkl.")
+    # An empty record has the checksum 0, so a run of zeros in the directory would pass for one.
+    if any(name in records and not records[name].size for name in ("data.pkl", "byteorder")):
+        raise CorruptCheckpointError(f"{reader.url} is corrupt: its table of contents is damaged.")
     compressed = any(info.compress_type != zipfile.ZIP_STORED for info in infos)
     if compressed and stamp:
         raise CorruptCheckpointError(f"{reader.url} is corrupt: its table of contents is damaged.")

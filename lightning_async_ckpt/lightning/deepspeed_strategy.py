@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import ranks
+import torch
+
+from .. import catalog, ranks
 from ..patching import shadowed
 from ..reporting import log
 from .plugin import AsyncS3CheckpointIO, plugin_of
@@ -59,8 +61,26 @@ def load_checkpoint(original: Original, strategy: Any, path: Any, *rest: Any, **
         # Lightning passes no `weights_only` here, and loads DeepSpeed's own files without that restriction too.
         return ranks.together(lambda: io.load_checkpoint(url, weights_only=keywords.get("weights_only") or False))
     is_fitting = strategy.lightning_module.trainer.state.fn == "fit"
+    if strategy.zero_stage_3 and not is_fitting:
+        return _load_for_inference(io, strategy.lightning_module, url)
     with engine_of(strategy).restoring(url, None, is_fitting) as folder, shadowed(strategy, load_full_weights=False):
         return original(strategy, folder, *rest, **keywords)
+
+
+def _load_for_inference(io: AsyncS3CheckpointIO, module: Any, url: str) -> Any:
+    """ZeRO-3 keeps its weights in the optimizer's files, and an engine without an optimizer cannot read those."""
+    from ..deepspeed.consolidate import consolidate
+
+    store, weights = io.saver.store(url), {}
+
+    def read() -> tuple[dict[str, Any], dict[str, Any]]:
+        found = catalog.find_deepspeed(store, url, None)
+        full, client_state = consolidate(store, found, torch.float32, lambda size: None)
+        weights.update(full)
+        return client_state, {name: full[name] for name, _ in module.named_buffers() if name in full}
+
+    client_state, buffers = ranks.from_first(read)  # parameters reach the other ranks as they are partitioned
+    return client_state | {"state_dict": weights or buffers}
 
 
 def load_model_state_dict(original: Original, strategy: Any, checkpoint: Any, strict: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import zipfile
 from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
@@ -63,6 +64,8 @@ def load_from(
     if directory is None or directory.compressed or "constants.pkl" in directory.records:
         whole = io.BytesIO()
         whole.writelines(read_span(reader, 0, reader.size, concurrency))
+        if directory:
+            _check_zip(whole, reader.url)
         whole.seek(0)
         return torch.load(whole, map_location=map_location, weights_only=weights_only)
 
@@ -74,6 +77,16 @@ def load_from(
     return unpickle_state(
         reader.url, {name: bytes(data) for name, data in small.items()}, storages, map_location, weights_only
     )
+
+
+def _check_zip(file: io.BytesIO, url: str) -> None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            damaged = archive.testzip()
+    except Exception as error:  # each compression method has errors of its own
+        raise CorruptCheckpointError(f"{url} is corrupt: {error}.") from None
+    if damaged:
+        raise CorruptCheckpointError(f"{url} is corrupt: record {damaged} does not match its checksum.")
 
 
 def allocate(records: Iterable[Record]) -> dict[str, torch.UntypedStorage]:

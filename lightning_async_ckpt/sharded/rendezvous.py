@@ -6,7 +6,7 @@ then deletes them: a receipt that vanishes means "committed". A file named `fail
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from ..storage.base import Features, Store
 from ..storage.retry import Retry
 from . import dcp_metadata, layout
 from .manifest import Manifest, StoredFile, Style, files_from_json, files_to_json
+from .patience import Grace, Patience
 
 FAILED = "failed"
 RECEIPT = "receipt-"
@@ -56,11 +57,6 @@ class Receipt:
 
 class PeerFailedError(CheckpointError):
     """The save failed on another rank, and can never commit."""
-
-
-def follower_patience(patience: float) -> float:
-    """Longer than rank 0 waits, so that its verdict is the one that counts."""
-    return patience * 1.25 + 2
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -103,24 +99,15 @@ class Rendezvous:
         manifest = Manifest.read(self._store, urls.join(self._url, receipt.folder))
         return manifest is not None and manifest.stamp.save_id == self._stamp.save_id
 
-    def settle(self, receipt: Receipt, patience: Callable[[], float]) -> None:
-        """Return once the save is committed. `patience` gives the seconds to wait, and may shrink meanwhile."""
+    def settle(self, receipt: Receipt, grace: Grace = lambda: None) -> None:
+        """Return once the save is committed."""
+        patience = Patience(self._store, self._url, self._stamp.save_id, self._shard.rank, receipt.patience, grace)
         if self._shard.rank:
-            self._follow(receipt, patience)
+            self._follow(patience)
         else:
             self._lead(receipt, patience)
 
-    def _polls(self, patience: Callable[[], float], longest_pause: float) -> Iterator[None]:
-        started, pause = time.monotonic(), 0.02
-        while True:
-            expired = time.monotonic() - started >= patience()
-            yield
-            if expired:
-                return
-            self._store.retry.sleep(pause)
-            pause = min(pause * 1.5, longest_pause)
-
-    def _lead(self, own: Receipt, patience: Callable[[], float]) -> None:
+    def _lead(self, own: Receipt, patience: Patience) -> None:
         store, shard = self._store, self._shard
         folder = urls.join(self._url, own.folder)
         manifest = Manifest.read(store, folder)
@@ -147,16 +134,16 @@ class Rendezvous:
             with suppress(CheckpointError):  # the save stands; `gc` finds what stays
                 layout.retire(store, self._url, own.folder, manifest, previous)
 
-    def _collect(self, own: Receipt, patience: Callable[[], float]) -> list[Receipt]:
+    def _collect(self, own: Receipt, patience: Patience) -> list[Receipt]:
         receipts = {0: own}
         with ThreadPoolExecutor(16) as pool:
-            for _ in self._polls(patience, longest_pause=0.25):
+            for _ in patience.polls(0.02, 0.25):
                 new = [rank for rank in self._ranks_present() if rank not in receipts]
                 fetched = pool.map(lambda rank: self._store.get(urls.join(self._room, f"{RECEIPT}{rank}")), new)
                 receipts |= {rank: Receipt.decode(data) for rank, data in zip(new, fetched, strict=True) if data}
                 if len(receipts) == self._shard.world_size:
                     return [receipts[rank] for rank in sorted(receipts)]
-        raise self._timeout([rank for rank in range(self._shard.world_size) if rank not in receipts], patience())
+        raise self._timeout([rank for rank in range(self._shard.world_size) if rank not in receipts], patience.seconds)
 
     def _ranks_present(self) -> list[int]:
         names = [urls.name(entry.url) for entry in self._store.children(self._room)]
@@ -164,15 +151,17 @@ class Rendezvous:
             self._raise_if_failed()
         return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
 
-    def _follow(self, own: Receipt, patience: Callable[[], float]) -> None:
-        for _ in self._polls(lambda: follower_patience(patience()), longest_pause=self._follower_pause):
+    def _follow(self, patience: Patience) -> None:
+        # The more ranks, the rarer their looks, so that together they never press the store.
+        first_pause = 0.02 + self._shard.world_size / 256
+        for _ in patience.polls(first_pause, self._follower_pause):
             waiting = self._store.stat(self._receipt)
             self._raise_if_failed()
             if not waiting:
                 return
         present = self._ranks_present()
         raise self._timeout(
-            [rank for rank in range(1, self._shard.world_size) if rank not in present] or [0], patience()
+            [rank for rank in range(1, self._shard.world_size) if rank not in present] or [0], patience.seconds
         )
 
     def _raise_if_failed(self) -> None:

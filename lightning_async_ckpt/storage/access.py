@@ -25,12 +25,12 @@ class StoreSpec:
     payload: bytes = field(default=b"", repr=False)
 
     def open(self) -> Store:
-        return _open(self, os.getpid())
+        return _open(self, os.getpid(), tuple(pair for pair in os.environ.items() if pair[0].startswith("AWS_")))
 
 
 @lru_cache(maxsize=16)
-def _open(spec: StoreSpec, pid: int) -> Store:
-    """Cached by process, because a forked child must not share its parent's connections."""
+def _open(spec: StoreSpec, pid: int, variables: object) -> Store:
+    """A forked child must not share its parent's connections, and a corrected AWS_* variable must take effect."""
     if spec.kind == "local":
         return LocalStore()
     if spec.kind == "s3":

@@ -33,6 +33,7 @@ class Workshop:
     tier: LocalTier | None
     features: dict[str, Features] = field(default_factory=dict)
     trainer_waits: bool = False
+    job_has_failed: bool = False
     orphaned: bool = False
 
 
@@ -198,7 +199,7 @@ class SaveJob:
 
     def _commit(self) -> Committed:
         if self._rendezvous and self._receipt:
-            self._rendezvous.settle(self._receipt, self._patience)
+            self._rendezvous.settle(self._receipt, self._grace)
         else:
             self._transfers[0].commit()
         seconds = time.monotonic() - self._started
@@ -211,10 +212,9 @@ class SaveJob:
         self._unlock()
         return Committed(self._save.op, self._size, sum(transfer.sent for transfer in self._transfers), seconds)
 
-    def _patience(self) -> float:
-        # Once the job is gone, a rank that has not handed over its snapshot never will.
-        abandoned = self._workshop.orphaned or self._save.recovered
-        return min(self._settings.commit_timeout, self._settings.grace) if abandoned else self._settings.commit_timeout
+    def _grace(self) -> float | None:
+        is_ending = self._workshop.orphaned or self._workshop.job_has_failed or self._save.recovered
+        return self._settings.grace if is_ending else None
 
     def _may_keep_trying(self, error: TransientStoreError) -> bool:
         if not self._spilled or self._workshop.trainer_waits or self._workshop.orphaned:

@@ -90,8 +90,13 @@ class Waiting:
     waiting: bool
 
 
+@dataclass(frozen=True, slots=True)
+class JobFailed:
+    """Training has ended in an error, perhaps because another rank died."""
+
+
 Operation = Save | Remove | Link
-Request = Operation | Feed | Supersede | Cancel | Waiting
+Request = Operation | Feed | Supersede | Cancel | Waiting | JobFailed
 
 # From the uploader.
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from ..errors import CheckpointError, redact
 from ..local_tier import LocalTier
 from .jobs import HousekeepingJob, SaveJob, Workshop
-from .messages import Cancel, Dropped, Event, Failed, Feed, Outcome, Request, Save, Start, Supersede, Waiting
+from .messages import Cancel, Dropped, Event, Failed, Feed, JobFailed, Outcome, Request, Save, Start, Supersede, Waiting
 from .scheduler import Scheduler, Stage
 from .transfer import Shared, Throttle
 
@@ -80,6 +80,8 @@ class Service:
                     self._cancel(request.op)
                 case Waiting():
                     self._workshop.trainer_waits = request.waiting
+                case JobFailed():
+                    self._workshop.job_has_failed = True
                 case Save():
                     self._jobs[request.op] = job = SaveJob(request, self._workshop)
                     self._scheduler.add(request.op, job.first_stage, single_file=request.shard is None)

@@ -29,11 +29,13 @@ def test_saving_and_resuming(s3, kind):
         cases[f"{form}/resumed"] = base | {"plugin": {}, "resume": f"{s3.url}/{form}/step=2.ckpt"}
         cases[f"{form}/stock_from_ours"] = base | {"resume": f"local/{form}/step=2.ckpt"}
         cases[f"{form}/ours_from_stock"] = base | {"plugin": {}, "resume": f"stock/{form}/step=2.ckpt"}
+        cases[f"{form}/stock_from_stock"] = base | {"resume": f"stock/{form}/step=2.ckpt"}
     done = run("sharded.py", 2, s3.env, cases=cases)
-    expected = {step: loss for step, loss in done.said("full/stock")[0]["losses"].items() if int(step) >= 2}
+    expected = {form: done.said(f"{form}/stock_from_stock")[0]["losses"] for form in ("sharded", "full")}
+    assert expected["sharded"].items() < done.said("sharded/stock")[0]["losses"].items()
     for name, case in cases.items():
         if "resume" in case:
-            assert done.said(name, 1)[0]["losses"] == expected, name
+            assert done.said(name, 1)[0]["losses"] == expected[name.partition("/")[0]], name
 
     assert_same(consolidated(s3.download("sharded/last.ckpt", "copy")), consolidated("stock/sharded/last.ckpt"))
     assert len([key for key in s3.keys("sharded/last.ckpt") if key.endswith(".distcp")]) == 2
@@ -44,6 +46,6 @@ def test_saving_and_resuming(s3, kind):
     cases = {name: case for name, case in cases.items() if name.endswith("/resumed")}
     cases["corrupt"] = cases["sharded/resumed"] | {"resume": f"{s3.url}/sharded/step=4.ckpt", "may_fail": True}
     wider = run("sharded.py", 3, s3.env, cases=cases)
-    for name in ("sharded/resumed", "full/resumed"):
-        assert wider.said(name, 2)[0]["losses"] == pytest.approx(expected, rel=1e-3)
+    for form, losses in expected.items():
+        assert wider.said(f"{form}/resumed", 2)[0]["losses"] == pytest.approx(losses, rel=1e-3)
     assert all("__1_0.distcp is corrupt" in wider.said("corrupt", rank)[0]["error"] for rank in range(3))

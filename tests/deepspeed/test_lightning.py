@@ -103,7 +103,7 @@ def stock_fp32(checkpoint):
         "torch.save(dict(z.get_fp32_state_dict_from_zero_checkpoint(sys.argv[1])), 'fp32.pt')"
     )
     subprocess.run([sys.executable, "-c", script, checkpoint], check=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
-    return torch.load("fp32.pt")
+    return {key: value.detach() for key, value in torch.load("fp32.pt").items()}
 
 
 @pytest.mark.parametrize("name", ["zero2", "zero3", "zero3_bf16"])

@@ -133,7 +133,8 @@ def test_the_toggle_costs_nothing_while_off(value):
     script = (
         "import sys; assert not [name for name in sys.modules if 'async_ckpt' in name];"
         "before = set(sys.modules); from lightning_async_ckpt.toggle import lightning_callbacks;"
-        "assert lightning_callbacks() == []; print(*sorted(n for n in set(sys.modules) - before if 'async_ckpt' in n or n == 'torch'))"
+        "assert lightning_callbacks() == [];"
+        "print(*sorted(n for n in set(sys.modules) - before if 'async_ckpt' in n or n == 'torch'))"
     )
     result = subprocess.run(
         [sys.executable, "-c", script],

@@ -21,4 +21,6 @@ def train(fabric):
 
 
 if __name__ == "__main__":
-    Fabric("cpu", config["strategy"], config["devices"], plugins=[AsyncS3CheckpointIO()]).launch(train)
+    Fabric(
+        accelerator="cpu", strategy=config["strategy"], devices=config["devices"], plugins=[AsyncS3CheckpointIO()]
+    ).launch(train)

@@ -1,5 +1,6 @@
-"""Runs one TorchTrainer, or one in each of several Tune trials, on the cluster at `address`."""
+"""Runs one TorchTrainer, or one in each of several Tune trials, on the cluster at RAY_ADDRESS."""
 
+import os
 import time
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def trial(parameters):
     ray.tune.report({"stop": 1})
 
 
-ray.init(config["address"], runtime_env={"env_vars": config["worker_env"]} if "worker_env" in config else None)
+ray.init(os.environ["RAY_ADDRESS"], runtime_env={"env_vars": config["worker_env"]} if "worker_env" in config else None)
 if "trials" in config:
     space = {"config": config, "number": ray.tune.grid_search(list(range(config["trials"])))}
     options = ray.tune.RunConfig(storage_path=str(Path("tune").absolute()), stop={"stop": 1}, verbose=0)

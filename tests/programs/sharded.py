@@ -1,5 +1,6 @@
 """Runs a list of fits under DeepSpeed, FSDP or model parallelism in one process, since starting one is slow."""
 
+import contextlib
 import os
 import signal
 
@@ -38,7 +39,7 @@ class Model(pl.LightningModule):
                 fully_shard(getattr(self, name), mesh=self.device_mesh["data_parallel"])
 
     def forward(self, batch):
-        hidden = self.middle(self.first(batch.to(self.dtype)).tanh()).tanh()
+        hidden = self.middle(self.first(batch.to(self.first.weight.dtype)).tanh()).tanh()
         if self.case.get("moe"):
             hidden = self.moe(hidden)[0]
         return self.odd(self.tied(self.last(hidden))).float().square().mean()
@@ -70,7 +71,9 @@ class CpuFSDP(pl.strategies.FSDPStrategy):
 
     def _setup_model(self, model):
         from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.fsdp._flat_param import FlatParamHandle
 
+        FlatParamHandle.to_cpu = contextlib.nullcontext  # from the CPU, it frees the memory that it then reads
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
@@ -105,8 +108,8 @@ class Killer(pl.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run(case):
-    ranks = int(os.environ["WORLD_SIZE"])
+def run(case, ranks):
+    os.environ["WORLD_SIZE"] = str(ranks)  # Lightning removes it after each fit
     io = AsyncS3CheckpointIO(**case["plugin"]) if "plugin" in case else None
     checkpoint = pl.callbacks.ModelCheckpoint(
         case.get("dirpath"), **case.get("checkpoint", {"filename": "{step}", "save_top_k": -1})
@@ -138,9 +141,10 @@ def run(case):
 
 
 if __name__ == "__main__":
+    ranks = int(os.environ["WORLD_SIZE"])
     for name, case in config["cases"].items():
         try:
-            say(name, run(case))
+            say(name, run(case, ranks))
         except CheckpointError as error:
             if not case.get("may_fail"):
                 raise

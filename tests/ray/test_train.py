@@ -19,18 +19,18 @@ pytestmark = pytest.mark.xdist_group("ray")
 
 
 @pytest.fixture(scope="module")
-def address():
-    with ray_cluster(nodes=2, cpus=2, env={"DS_ACCELERATOR": "cpu"}) as address:
-        yield address
+def cluster():
+    with ray_cluster(nodes=2, cpus=2, env={"DS_ACCELERATOR": "cpu"}) as variables:
+        yield variables
 
 
 @pytest.fixture
-def driver(address, s3, tmp_path):
+def driver(cluster, s3, tmp_path):
     @contextmanager
     def start(case=None, env=None, **config):
-        defaults = {"address": address, "s3": s3.options, "path": s3.name, "reports": str(tmp_path / "reports")}
+        defaults = {"s3": s3.options, "path": s3.name, "reports": str(tmp_path / "reports")}
         case = {"notes": str(tmp_path / "notes")} | (case or {})
-        with job("ray_driver.py", env=env, case=case, **(defaults | config)) as started:
+        with job("ray_driver.py", env=cluster | (env or {}), case=case, **(defaults | config)) as started:
             yield started
 
     return start

@@ -1,5 +1,7 @@
 """The commit across ranks, through real uploaders and both servers."""
 
+import threading
+
 import pytest
 
 from harness.proxy import Reply
@@ -38,6 +40,18 @@ def test_a_rank_that_never_arrives_is_named_on_all_others(s3, absent):
             with pytest.raises(CheckpointError, match=f"rank {absent} did not finish within 3 s"):
                 ticket.wait(60)
     assert current_seeds(s3) == {1}
+
+
+def test_after_the_job_has_failed_a_rank_that_is_still_uploading_is_waited_for(s3):
+    with Ranks(2, s3.options, grace=1) as ranks:
+        gate = s3.proxy.hold(part_of("rank1"))
+        (slow,) = ranks.save(f"{s3.url}/x", 1, only=[1])
+        gate.await_request()
+        (whole,), (partial,) = (ranks.save(f"{s3.url}/{name}", 1, only=[0]) for name in "xy")
+        threading.Timer(6, gate.open).start()
+        ranks.savers[0].finish(quiet=True)
+        slow.wait(60)
+    assert whole.state == "committed" and "rank 1 did not finish within 1 s" in str(partial.error)
 
 
 def test_a_rank_that_fails_is_named_and_the_next_save_works(s3):

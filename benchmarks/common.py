@@ -1,0 +1,43 @@
+import os
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from harness.servers import s3_server
+from harness.slow_link import slow_link
+
+MB = 1_000_000
+
+
+def confine(pid):
+    """To the last core, and behind everything else: a real store is another machine."""
+    for thread in psutil.Process(pid).threads():
+        with suppress(AttributeError, ProcessLookupError):  # macOS has no affinity
+            os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
+            os.setpriority(os.PRIO_PROCESS, thread.id, 10)
+
+
+@contextmanager
+def store(per_connection=0, total=0):
+    """Yields a bucket's URL and the server, which the AWS_* variables then lead to."""
+    with s3_server() as server:
+        confine(server.pid)
+        url = f"s3://{server.make_bucket()}"
+        if not (per_connection or total):
+            os.environ.update(server.env)
+            yield url, server
+            return
+        with slow_link(server, per_connection, total) as link:
+            confine(link.pid)
+            os.environ.update(link.env)
+            yield url, link
+
+
+def print_table(header, rows):
+    for cells in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print()
+
+
+def milliseconds(seconds):
+    return f"{seconds * 1000:,.0f} ms"

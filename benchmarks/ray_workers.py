@@ -1,0 +1,84 @@
+"""What `ray_train` runs on Ray's workers."""
+
+import json
+import time
+from pathlib import Path
+
+import ray.train
+import torch
+from lightning.pytorch import Trainer
+from ray.train.lightning import RayLightningEnvironment, RayTrainReportCallback
+
+from lightning_async_ckpt import Saver, Settings
+from lightning_async_ckpt.bench.meter import Meter
+from lightning_async_ckpt.bench.model import Model
+from lightning_async_ckpt.ray import RayAsyncReportCallback
+from lightning_async_ckpt.ray.internals import has_unregistered_reports
+
+
+def _meet(config, number):
+    """Parallel trials save at the same moment, which is the worst case."""
+    folder = Path(config["result"]).parent
+    Path(f"{config['result']}.at{number}").touch()
+    while len(list(folder.glob(f"*.at{number}"))) < config.get("trials", 1):
+        time.sleep(0.001)
+
+
+def train(config):
+    is_ours, tickets = config["mode"] == "ours", []
+    if is_ours:
+        callback = RayAsyncReportCallback()
+    else:
+        callback = RayTrainReportCallback(ray.train.CheckpointUploadMode[config["mode"]])
+    # The meter decides when an epoch's checkpoint is taken.
+    checkpoint, callback.on_train_epoch_end = callback.on_train_epoch_end, lambda *arguments: None
+
+    def save(trainer, number):
+        _meet(config, number)
+        started = time.perf_counter()
+        checkpoint(trainer, trainer.lightning_module)
+        ticket = trainer.strategy.checkpoint_io.last_ticket if is_ours else None
+        tickets.append((ticket, time.perf_counter() - started - (ticket.pause if ticket else 0)))
+
+    meter = Meter(config["saves"], save, has_unregistered_reports)
+    Trainer(
+        accelerator="cpu",
+        plugins=[RayLightningEnvironment()],
+        callbacks=[meter, callback],
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Model(config["size"]), range(10**9))
+    pauses = [rest + (ticket.pause if ticket else 0) for ticket, rest in tickets]
+    Path(config["result"]).write_text(json.dumps(meter.figures() | {"pauses": pauses}))
+
+
+def ingest(config):
+    """Reads batches as fast as Ray Data gives them, in turns with and without an upload."""
+    batches, state = (
+        iter(ray.train.get_dataset_shard("train").iter_batches(batch_size=256)),
+        torch.rand(config["size"] // 4),
+    )
+    rates = {}
+
+    def read(goes_on):
+        started, count = time.perf_counter(), 0
+        while goes_on(time.perf_counter() - started):
+            count += len(next(batches)["data"])
+        return count, time.perf_counter() - started
+
+    read(lambda seconds: seconds < 10)
+    for cap in config["caps"]:
+        with Saver(Settings.read(storage_options=config["options"], bandwidth=cap)) as saver:
+            saver.save(state, f"{config['url']}/ingest.ckpt").wait()
+            turns = {"quiet": [], "uploading": []}
+            for _ in range(config["saves"]):
+                ticket = saver.save(state.add_(1), f"{config['url']}/ingest.ckpt")
+                turns["uploading"].append(read(lambda seconds: not ticket.ended.is_set()))  # noqa: B023
+                turns["quiet"].append(read(lambda seconds: seconds < 8))
+        totals = {name: [sum(column) for column in zip(*rows, strict=True)] for name, rows in turns.items()}
+        rates[cap or "none"] = {name: count / seconds for name, (count, seconds) in totals.items()}
+        rates[cap or "none"]["speed"] = config["saves"] * config["size"] / totals["uploading"][1]
+    Path(config["result"]).write_text(json.dumps(rates))

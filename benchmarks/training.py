@@ -1,0 +1,79 @@
+"""The pause and the training time lost under Lightning, beside the peers. It trains on a GPU where there is one."""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import stdev
+
+from lightning_async_ckpt.bench.runner import PEERS, VARIANTS, compare
+from lightning_async_ckpt.storage.access import Access
+from lightning_async_ckpt.units import parse_size
+
+from .common import MB, milliseconds, print_table, store
+
+LINKS = {"plain": (0, 0), "slowed": (50 * MB, 100 * MB)}
+
+
+def lost(run):
+    return f"{run['mean_lost']:.2f} ± {stdev(run['lost']) / len(run['lost']) ** 0.5:.2f} s"
+
+
+def report(link, runs):
+    print(f"{link} link", *(f"{run['name']}: {run}" for run in runs if "lost" not in run), sep="\n")
+    rows = [
+        [
+            run["name"],
+            milliseconds(run["first_pause"]),
+            milliseconds(run["later_pause"]),
+            f"{run['later_pause'] / run['copy']:.2f}",
+            lost(run),
+            f"{run['stored_after']:.1f} s",
+            *(milliseconds(run[key]) for key in ("copy", "pickle", "step")),
+        ]
+        for run in runs
+        if "lost" in run
+    ]
+    header = ["Checkpointer", "First pause", "Later pause", "In copies", "Time lost", "Stored after"]
+    print_table([*header, "One copy", "Pickle", "Step"], rows)
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    for axes, (link, runs) in zip(
+        figure.subplots(1, len(results), squeeze=False, sharey=True)[0], results.items(), strict=True
+    ):
+        runs = [run for run in runs if "lost" in run and run["name"] in PEERS]
+        colours = ["#1a7f37" if run["name"] == "ours" else "#8c959f" for run in runs]
+        bars = axes.barh([run["name"] for run in runs], [run["mean_lost"] for run in runs], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set(title=f"{link.capitalize()} link", xlabel="Seconds of training lost per checkpoint", xmargin=0.15)
+        axes.yaxis.set_inverted(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=parse_size, default="1GiB")
+    parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--only", nargs="+", choices=PEERS + VARIANTS)
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--json", type=Path, help="keep every timing in this file")
+    arguments, results = parser.parse_args(), {}
+    for link in arguments.links:
+        names = arguments.only or PEERS + (VARIANTS if link == "plain" else ())
+        with store(*LINKS[link]) as (url, server):
+            access = Access(server.options)
+            results[link] = list(compare(access.store(url), url, names, arguments.size, arguments.saves))
+        report(link, results[link])
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results))
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

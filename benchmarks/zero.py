@@ -1,0 +1,107 @@
+"""ZeRO-3 on CPU ranks, beside stock DeepSpeed followed by an upload, and DeepSpeed's own decoupled writer."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import ROOT, cpu_deepspeed, free_port
+from lightning_async_ckpt.bench.runner import summarise
+from lightning_async_ckpt.units import parse_size
+
+from .common import milliseconds, print_table, store
+from .training import lost
+
+NAMES = ("stock, then upload", "decoupled writer, no upload", "ours")
+
+
+def train(name, url, scratch, size, saves):
+    import fsspec
+    import torch.distributed as dist
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+
+    from lightning_async_ckpt import AsyncS3CheckpointIO
+    from lightning_async_ckpt.bench.meter import Meter
+    from lightning_async_ckpt.bench.model import Model, copy_seconds, tensors_in, typical_seconds
+    from lightning_async_ckpt.bench.peers import MAKERS, Peer
+
+    cpu_deepspeed.allow()
+    config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}, "train_micro_batch_size_per_gpu": 1}
+    if name.startswith("decoupled"):
+        config["checkpoint"] = {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}
+    peer = MAKERS["ours"](url) if name == "ours" else Peer(None)
+    fences = []
+
+    def save(trainer, number):
+        if isinstance(peer.io, AsyncS3CheckpointIO):
+            trainer.save_checkpoint(f"{url}/{number}.ckpt")
+            fences.append((peer.io.last_ticket, peer.io.last_ticket.pause))
+            return
+        folder = Path(scratch, f"{number}.ckpt")
+        trainer.save_checkpoint(folder)
+        if name.startswith("stock"):
+            for path in folder.rglob(f"*rank_{trainer.global_rank}_mp*"):
+                fsspec.filesystem("s3").put_file(str(path), f"{url}/{path.relative_to(scratch)}")
+            trainer.strategy.barrier()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    meter = Meter(saves, save, peer.is_busy, lambda: fences[-1][0].pause - fences[-1][1] if fences else 0.0)
+    trainer = Trainer(
+        accelerator="cpu",
+        devices=int(os.environ["WORLD_SIZE"]),
+        strategy=DeepSpeedStrategy(config=config, process_group_backend="gloo"),
+        plugins=[peer.io] if peer.io else [],
+        callbacks=[meter],
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Model(size), range(10**9))
+    shard = tensors_in(trainer.strategy.deepspeed_engine.optimizer.state_dict())
+    figures = meter.figures() | {"copy": copy_seconds(shard), "barrier": typical_seconds(dist.barrier)}
+    if trainer.is_global_zero:
+        Path(scratch, "result").write_text(json.dumps(figures))
+
+
+def run(name, url, ranks, arguments):
+    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w+") as log:
+        call = f"from benchmarks.zero import train; train(*{(name, url, scratch, arguments.size, arguments.saves)})"
+        shared, processes = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port()), "GROUP_RANK": "0"}, []
+        for rank in map(str, range(ranks)):
+            env = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
+            processes.append(subprocess.Popen([sys.executable, "-c", call], env=env, cwd=ROOT, stdout=log, stderr=log))
+        for process in processes:
+            process.wait()
+        if not Path(scratch, "result").exists():
+            log.seek(0)
+            print(f"{name} did not run:\n{log.read()[-1500:]}", file=sys.stderr)
+            return [ranks, name, "did not run", *[""] * 6]
+        result = summarise(json.loads(Path(scratch, "result").read_text()))
+    pauses = [milliseconds(result[key]) for key in ("first_pause", "later_pause")]
+    others = [milliseconds(result[key]) for key in ("copy", "barrier", "step")]
+    return [ranks, name, *pauses, f"{result['later_pause'] / result['copy']:.2f}", lost(result), *others]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=parse_size, default="1GiB")
+    parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    arguments, rows = parser.parse_args(), []
+    for ranks in arguments.ranks:
+        with store() as (url, _):
+            rows += [run(name, url, ranks, arguments) for name in arguments.only]
+    header = ["Ranks", "Checkpointer", "First pause", "Later pause", "In copies", "Time lost"]
+    print_table([*header, "One copy", "Barrier", "Step"], rows)
+
+
+if __name__ == "__main__":
+    main()
