@@ -32,17 +32,16 @@ def show_log() -> None:
 def wait_with_bar(tickets: Sequence[Ticket], is_over: Callable[[float], bool], visible: bool) -> None:
     """Call `is_over`, which may block for the seconds that it is given, until it is true."""
     saves = [ticket for ticket in tickets if ticket.action == "save"]
-    started = time.monotonic()
+    started, total = time.monotonic(), sum(ticket.size for ticket in saves)
     bar = None
     try:
         while not is_over(0.2):
             if bar is None and visible and saves and time.monotonic() - started > 0.5:
-                total = sum(ticket.size for ticket in saves)
                 bar = tqdm(desc="Uploading checkpoints", total=total, unit="B", unit_scale=True, unit_divisor=1024)
             if bar is not None:
-                bar.update(min(bar.total, sum(min(ticket.done, ticket.size) for ticket in saves)) - bar.n)
+                bar.update(min(total, sum(min(ticket.done, ticket.size) for ticket in saves)) - bar.n)
         if bar is not None:
-            bar.update(min(bar.total, sum(ticket.size for ticket in saves if ticket.state == "committed")) - bar.n)
+            bar.update(min(total, sum(ticket.size for ticket in saves if ticket.state == "committed")) - bar.n)
     finally:
         if bar is not None:
             bar.close()

@@ -28,7 +28,7 @@ class Model(LightningModule):
 
     def training_step(self, batch: Any, index: int) -> torch.Tensor:
         # Fresh input keeps the loss from reaching subnormal numbers, which would slow later steps.
-        hidden = torch.randn(BATCH, self.width, device=self.device, dtype=self.dtype)
+        hidden = torch.randn(BATCH, self.width, device=self.device, dtype=next(self.parameters()).dtype)
         for layer in self.layers:
             hidden = hidden + layer(hidden).tanh()
         return hidden.float().square().mean()
