@@ -206,6 +206,7 @@ class Rendezvous:
         store = self._store.with_retry(Retry(5))
         with suppress(CheckpointError):
             files = [entry.url for entry in store.walk(self._url)]
-            if (self._shard.rank == 0 and not self._may_commit) or files == [self._failure]:
+            only_notes = all(urls.is_inside(file, urls.parent(self._room)) for file in files)
+            if (self._shard.rank == 0 and not self._may_commit) or only_notes:
                 store.delete(files)
                 store.prune(self._url)

@@ -8,7 +8,9 @@ from tests.faults.trial import run_trial
 pytestmark = pytest.mark.xdist_group("faults")
 
 
-@pytest.mark.parametrize("plan", map(Plan.of, range(len(FAULTS))), ids=lambda plan: f"{plan.fault} at {plan.stage}")
+@pytest.mark.parametrize(
+    "plan", [Plan.of(seed) for seed in range(len(FAULTS))], ids=lambda plan: f"{plan.fault} at {plan.stage}"
+)
 def test_every_path_holds_a_whole_checkpoint_after(minio, plan):
     outcome = run_trial(plan, minio)
     assert outcome == "completed" or plan.ends_the_job

@@ -17,8 +17,9 @@ class Model(pl.LightningModule):
         super().__init__()
         self.case, self.losses = case or {}, {}
         torch.manual_seed(0)
-        self.first, self.middle, self.last = (torch.nn.Linear(128, 128) for _ in range(3))
-        self.odd, self.tied = torch.nn.Linear(128, 7), torch.nn.Linear(128, 128)
+        self.width = width = self.case.get("width", 128)
+        self.first, self.middle, self.last = (torch.nn.Linear(width, width) for _ in range(3))
+        self.odd, self.tied = torch.nn.Linear(width, 7), torch.nn.Linear(width, width)
         self.register_buffer("seen", torch.zeros(1))
         if "ballast" in self.case:
             self.register_buffer("ballast", torch.ones(self.case["ballast"] << 18))
@@ -78,6 +79,8 @@ class CpuFSDP(pl.strategies.FSDPStrategy):
 
 
 def make_strategy(case, ranks):
+    if case.get("kind") == "ddp":
+        return "ddp"
     if case.get("kind") == "parallel":
         return pl.strategies.ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=case["sharded"])
     if case.get("kind") == "fsdp":
@@ -129,7 +132,8 @@ def run(case, ranks):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    model, values = Model(case), torch.randn(16, 128, generator=torch.Generator().manual_seed(0))
+    model = Model(case)
+    values = torch.randn(16, model.width, generator=torch.Generator().manual_seed(0))
     loader = torch.utils.data.DataLoader(values, batch_size=8)
     if case.get("fit", True):
         trainer.fit(model, loader, ckpt_path=case.get("resume"))

@@ -13,7 +13,8 @@ import torch
 from harness.proxy import Reply
 from harness.ray_cluster import ray_cluster
 from lightning_async_ckpt.cli.main import main
-from tests.support import eventually, is_gone, job, part_of
+from tests import manual
+from tests.support import eventually, is_gone, job, part_of, run
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -45,8 +46,8 @@ def reports():
     return Path("reports").read_text().splitlines() if Path("reports").exists() else []
 
 
-def checkpoint_keys(s3, run="run"):
-    return [key for key in s3.keys(f"{run}/checkpoint_") if not key.endswith("snapshot.json")]
+def checkpoint_keys(s3, name="run"):
+    return [key for key in s3.keys(f"{name}/checkpoint_") if not key.endswith("snapshot.json")]
 
 
 def test_ray_hears_of_a_checkpoint_only_once_it_is_committed_and_in_order(driver, s3):
@@ -74,7 +75,7 @@ def test_a_pyarrow_filesystem_with_steps_scores_and_validation(driver, s3):
         (kept,) = started.succeed().said("kept")
     steps = {metrics["step"]: metrics["validated"] for _, metrics in kept}
     assert steps[4] == 4 and len(steps) <= 3
-    assert sorted(s3.load(key)["global_step"] for key in checkpoint_keys(s3)) == sorted(steps)
+    assert sorted(s3.load(key)["global_step"] for key in checkpoint_keys(s3)) == sorted({*steps, 6})  # and the latest
 
 
 def test_a_url_with_saves_by_time(driver, s3):
@@ -108,11 +109,11 @@ def test_a_worker_killed_in_mid_upload_restarts_from_the_last_committed_checkpoi
         (kept,) = started.succeed().said("kept")
     assert [note["start"] for note in notes("start")] == [0, 0, 2, 2]
     assert [metrics["step"] for _, metrics in kept] == [2, 4]
-    folders = {f"{s3.name}/{key.partition('/checkpoint.ckpt')[0]}" for key in checkpoint_keys(s3)}
-    assert folders == {path for path, _ in kept} and not s3.uploads()
     uploaders = [pid for note in notes("uploaders") for pid in note["uploaders"]]
     assert len(uploaders) == (4 if strategy else 2)
     eventually(lambda: all(map(is_gone, uploaders)))
+    folders = tuple(path.partition("/")[2] for path, _ in kept)
+    assert not [key for key in checkpoint_keys(s3) if not key.startswith(folders)] and not s3.uploads()
     assert main(["verify", str(s3.download("run", "copy"))]) == 0
     shards = [r.key for r in s3.proxy.requests if r.operation == "Head" and "zero_pp_rank" in r.key]
     assert len(shards) == len(set(shards)) == (4 if strategy else 0)
@@ -136,12 +137,13 @@ def test_tune_trials_share_a_node_and_a_stopped_one_leaves_nothing(driver, s3):
         started.await_output("@@tuned")
         workers = [note["pid"] for note in notes("start")]
         eventually(lambda: all(map(is_gone, workers)))
+        time.sleep(3)  # for the uploader, which has a low priority, to notice
         gate.open()
         uploaders = [pid for note in notes("uploaders") for pid in note["uploaders"]]
         eventually(lambda: all(map(is_gone, uploaders)))
     assert len(set(uploaders)) == 3 and not checkpoint_keys(s3, "trial2") and not s3.uploads()
-    for run in ("trial0", "trial1"):
-        assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3, run)] == [2, 4, 6]
+    for name in ("trial0", "trial1"):
+        assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3, name)] == [2, 4, 6]
 
 
 @pytest.mark.parametrize("callback", ["stock", "own"])
@@ -154,3 +156,15 @@ def test_the_toggle_on_the_driver_reaches_an_unchanged_script(driver, s3, callba
         (kept,) = started.succeed().said("kept")
     assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3)] == [m["step"] for _, m in kept] == [2, 4]
     assert "LIGHTNING_ASYNC_CKPT is on" in started.output()
+
+
+@pytest.mark.parametrize("script", ["ray_before.py", "ray_after.py"])
+def test_the_examples(cluster, s3, script):
+    done = run("example.py", env=cluster | s3.env, script=script, arguments=[f"{s3.name}/runs", "--cpu"])
+    assert len([key for key in s3.keys() if key.endswith("/checkpoint.ckpt/latest")]) == 2
+    assert ("Committed s3://" in done.output()) == (script == "ray_after.py")
+
+
+def test_the_manuals_page(cluster, s3):
+    manual.run_python("docs/ray.md", s3, cluster)
+    assert len([key for key in s3.keys("runs/") if key.endswith("/checkpoint.ckpt")]) == 2

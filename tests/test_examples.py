@@ -1,0 +1,25 @@
+"""The Ray examples are run in tests/ray."""
+
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT
+from tests.support import run
+
+
+def test_the_demo_kills_and_resumes_a_real_model():
+    """It downloads distilgpt2, unless that is in Hugging Face's cache."""
+    command = [sys.executable, "-m", "examples.demo", "--steps=2"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "The run resumed after step 6." in done.stdout and "Its losses equal" in done.stdout
+
+
+@pytest.mark.xdist_group("deepspeed")
+def test_the_zero3_example_resumes(s3):
+    for epochs in (1, 2):
+        done = run("example.py", 2, s3.env, script="zero3.py", arguments=[s3.url, "--devices=2", f"--epochs={epochs}"])
+    assert f"Restored all states from the checkpoint at {s3.url}/last.ckpt" in done.output()
+    assert s3.load("weights/full.ckpt")["state_dict"]["net.0.weight"].shape == (256, 256)

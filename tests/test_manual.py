@@ -1,0 +1,83 @@
+"""The manual's examples run. Those of the Ray page are in tests/ray."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import botocore.session
+import pytest
+
+from harness import ROOT
+from lightning_async_ckpt import CheckpointError, Saver, Settings
+from lightning_async_ckpt.cli.main import main
+from tests import manual
+from tests.support import Ranks, assert_same, state
+
+
+def test_the_readme(s3):
+    manual.run_python("README.md", s3)
+    assert s3.keys() == ["first/epoch=1-step=16.ckpt"]
+
+
+def test_the_quick_start_and_the_commands(s3, monkeypatch):
+    manual.run_python("docs/quick-start.md", s3)
+    manual.run_commands("docs/command.md", s3, monkeypatch)
+    manual.run_commands("docs/choosing.md", s3, monkeypatch)
+    assert s3.keys("run/") == ["run/epoch=1-step=16.ckpt", "run/last.ckpt"]
+
+
+@pytest.mark.xdist_group("deepspeed")
+def test_the_deepspeed_page(s3, monkeypatch):
+    manual.run_python("docs/deepspeed.md", s3, ranks=1)
+    manual.run_commands("docs/deepspeed.md", s3, monkeypatch)
+    assert {"zero/last.ckpt/latest", "full.ckpt", "plain/latest"} <= set(s3.keys())
+    assert Path("model.safetensors").exists()
+
+
+def assume(s3, policy):
+    """Options whose credentials can do no more than `policy` allows."""
+    keys = {"aws_access_key_id": s3.options["key"], "aws_secret_access_key": s3.options["secret"]}
+    sts = botocore.session.Session().create_client("sts", "us-east-1", endpoint_url=s3.server.endpoint, **keys)
+    role = {"RoleArn": "arn:aws:iam::0:role/training", "RoleSessionName": "test", "Policy": json.dumps(policy)}
+    given = sts.assume_role(**role)["Credentials"]
+    return s3.options | {
+        "key": given["AccessKeyId"],
+        "secret": given["SecretAccessKey"],
+        "token": given["SessionToken"],
+    }
+
+
+def test_the_iam_policy_is_enough(s3, monkeypatch, capsys):
+    options, url = assume(s3, json.loads(manual.blocks("docs/iam.md", "json", s3.name)[0])), f"{s3.url}/runs"
+    with Saver(Settings.read(storage_options=options)) as saver:
+        with pytest.raises(CheckpointError, match="access denied"):
+            saver.check(f"{s3.url}/elsewhere")
+        saver.check(url)
+        saver.save(state(1, 11), f"{url}/a.ckpt")
+        saver.link(f"{url}/a.ckpt", f"{url}/b.ckpt")
+        saver.remove(f"{url}/a.ckpt")
+        assert_same(saver.load(f"{url}/b.ckpt"), state(1, 11))
+    with Ranks(2, options) as ranks:
+        for seed in (1, 2):
+            ranks.commit(f"{url}/sharded.ckpt", seed)
+    names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
+    for name, value in (s3.env | {names[name]: options[name] for name in names}).items():
+        monkeypatch.setenv(name, value)
+    assert [main([command, url]) for command in ("ls", "verify", "gc", "doctor")] == [0] * 4
+    assert "gc will not" not in capsys.readouterr().out
+
+
+def test_every_setting_is_described():
+    described = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert described == [field.name for field in dataclasses.fields(Settings)]
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
