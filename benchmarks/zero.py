@@ -11,7 +11,9 @@ from pathlib import Path
 
 from harness import ROOT, cpu_deepspeed, free_port
 from lightning_async_ckpt.bench.runner import summarise
-from lightning_async_ckpt.units import parse_size
+from lightning_async_ckpt.catalog import examine
+from lightning_async_ckpt.storage.access import Access
+from lightning_async_ckpt.units import format_size, parse_size
 
 from .common import milliseconds, print_table, store
 from .training import lost
@@ -89,6 +91,23 @@ def run(name, url, ranks, arguments):
     return [ranks, name, *pauses, f"{result['later_pause'] / result['copy']:.2f}", lost(result), *others]
 
 
+def peak_memory(*arguments):
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss * 1024
+
+
+def export(url):
+    idle, rows = peak_memory("-c", "import lightning_async_ckpt.cli.export"), []
+    size = examine(Access().store(url), f"{url}/0.ckpt").size
+    for dtype in ("float32", "bfloat16"):
+        command = ("export", f"{url}/0.ckpt", f"{url}/full.ckpt", "--dtype", dtype)
+        used = peak_memory("-m", "lightning_async_ckpt.cli", *command) - idle
+        rows.append([dtype, format_size(size), format_size(used)])
+    print_table(["Export", "Checkpoint", "Peak memory beyond torch's own"], rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
@@ -98,7 +117,9 @@ def main():
     arguments, rows = parser.parse_args(), []
     for ranks in arguments.ranks:
         with store() as (url, _):
-            rows += [run(name, url, ranks, arguments) for name in arguments.only]
+            rows += [run(name, f"{url}/{name[:5]}", ranks, arguments) for name in arguments.only]
+            if "ours" in arguments.only and ranks == arguments.ranks[-1]:
+                export(f"{url}/ours")
     header = ["Ranks", "Checkpointer", "First pause", "Later pause", "In copies", "Time lost"]
     print_table([*header, "One copy", "Barrier", "Step"], rows)
 

@@ -69,9 +69,8 @@ def train(url, steps, *flags, kill_at=None):
     return records
 
 
-def lost_per_checkpoint(records, steps):
+def lost_per_checkpoint(records, steps, usual):
     """How much longer an epoch takes when it starts with a checkpoint. Slowed steps count."""
-    usual = median(records[step]["time"] - records[step - 1]["time"] for step in records if step > 2)
     epochs = [records[(epoch + 1) * steps]["time"] - records[epoch * steps]["time"] for epoch in range(1, EPOCHS - 1)]
     return mean(epochs) - steps * usual
 
@@ -98,9 +97,10 @@ def main():
     is_exact = all(record["loss"] == stock[step]["loss"] for step, record in resumed.items())
     print(f"\nThe run resumed after step {min(resumed) - 1}.")
     print(f"Its losses {'equal' if is_exact else 'differ from'} those of the unbroken run, bit for bit.")
-    print("Training time lost per checkpoint:")
+    usual = median(stock[step]["time"] - stock[step - 1]["time"] for step in stock if step > 1 and step % steps != 1)
+    print(f"Training time lost per checkpoint, where a step takes {usual:.2f} s:")
     for name, records in (("stock Lightning", stock), ("AsyncS3CheckpointIO", killed)):
-        print(f"  {name:20}{lost_per_checkpoint(records, steps):6.1f} s")
+        print(f"  {name:20}{lost_per_checkpoint(records, steps, usual):6.1f} s")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def main():
     arguments = parser.parse_args()
     trainer = L.Trainer(
         plugins=[] if arguments.stock else [AsyncS3CheckpointIO()],  # <-
-        callbacks=[ModelCheckpoint(arguments.url, save_top_k=0, save_last=True, enable_version_counter=False)],
+        callbacks=[ModelCheckpoint(arguments.url, filename="last", enable_version_counter=False)],
         max_epochs=arguments.epochs,
         devices=1,
         logger=False,

@@ -58,6 +58,9 @@ class Server:
     def make_bucket(self):
         name = f"b{uuid.uuid4().hex[:12]}"
         self.client.create_bucket(Bucket=name)
+        # SeaweedFS makes a bucket's volumes at its first write, which can outlast the start-up check's timeout.
+        self.client.put_object(Bucket=name, Key="ready", Body=b"ready")
+        self.client.delete_object(Bucket=name, Key="ready")
         return name
 
 
@@ -107,7 +110,7 @@ def _await_start(server, process, log):
     deadline = time.monotonic() + 120
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            server.client.put_object(Bucket=server.make_bucket(), Key="ready", Body=b"ready")
+            server.make_bucket()
             return
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             time.sleep(0.1)

@@ -43,7 +43,11 @@ def examine(store: Store, url: str) -> Checkpoint | None:
     """Look at tables of contents and sizes, not at checksums. None if `url` is no checkpoint."""
     if entry := store.stat(url):
         return _examine_file(store, entry)
-    children = {urls.name(child.url): child for child in store.children(url)}
+    return _examine_sharded(store, url, store.children(url))
+
+
+def _examine_sharded(store: Store, url: str, listing: list[Entry]) -> Checkpoint | None:
+    children = {urls.name(child.url): child for child in listing}
     for style in ("deepspeed", "dcp"):
         if (pointer := children.get(layout.POINTERS[style])) and not pointer.is_folder:
             found = Checkpoint(url, style, "committed", 0, pointer.modified)
@@ -96,10 +100,12 @@ def taken_at(store: Store, url: str, unless: str) -> float:
 
 def find_all(store: Store, url: str) -> Iterator[Checkpoint]:
     """The checkpoint at `url`, or all below it."""
-    if found := examine(store, url):
+    # The listing comes first: a policy for `folder/*` forbids asking whether `folder` is a file.
+    listing = store.children(url)
+    if found := _examine_sharded(store, url, listing) if listing else examine(store, url):
         yield from _with_other_tags(store, found)
         return
-    for entry in store.children(url):
+    for entry in listing:
         if not urls.name(entry.url).startswith(urls.BOOKKEEPING):
             if entry.is_folder:
                 yield from find_all(store, entry.url)
@@ -126,7 +132,7 @@ def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:
     """The whole DeepSpeed checkpoint that `latest` names, or the newest one saved under `tag`."""
     unopened = Checkpoint(url, "deepspeed", "committed", 0, 0.0)
     if tag is None:
-        found = examine(store, url)
+        found = _examine_sharded(store, url, store.children(url))
         if found and found.kind == "deepspeed":
             return found.require_whole()
         universal = store.get(urls.join(url, "latest_universal"), limit=4096)

@@ -7,11 +7,19 @@ import sys
 from common import config
 
 from harness import ROOT, cpu_deepspeed
+from lightning_async_ckpt.patching import wrap
 
 if "RAY_ADDRESS" in os.environ:
-    import ray
+    from ray.train.torch import TorchTrainer
 
-    ray.init(os.environ["RAY_ADDRESS"], runtime_env={"worker_process_setup_hook": "harness.cpu_deepspeed.allow"})
+    def allow_on_workers(original, trainer, train, **keywords):
+        def allow_and_train():
+            cpu_deepspeed.allow()
+            train()
+
+        original(trainer, allow_and_train, **keywords)
+
+    wrap(TorchTrainer, "__init__", allow_on_workers)
 else:
     cpu_deepspeed.allow()
 sys.path.insert(0, str(ROOT / "examples"))
