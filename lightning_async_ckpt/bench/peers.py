@@ -55,12 +55,12 @@ class _Dcp(TorchCheckpointIO):
     """`async_save` as torch's documentation recommends it: one stager for all saves, with a cached plan."""
 
     def __init__(self, in_process: bool) -> None:
-        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-        from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-
         self.future: Any = None
         self._options: dict[str, Any] = {}
         if in_process:
+            from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+            from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
             os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             cuda = torch.cuda.is_available()

@@ -1,5 +1,7 @@
 """The callback that tells the plugin what the Trainer is doing."""
 
+import sys
+from functools import cache
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback
@@ -88,4 +90,11 @@ def companion() -> AsyncCheckpointCompanion:
     from .hooks import install
 
     install()
-    return AsyncCheckpointCompanion()
+    other = sys.modules.get("pytorch_lightning")
+    return _also_a(other.Callback)() if other else AsyncCheckpointCompanion()
+
+
+@cache
+def _also_a(callback: type) -> type[AsyncCheckpointCompanion]:
+    """pytorch_lightning 2.5 takes only subclasses of its own Callback."""
+    return type(AsyncCheckpointCompanion.__name__, (AsyncCheckpointCompanion, callback), {})

@@ -88,6 +88,7 @@ def test_doctor_measures_advises_and_leaves_nothing(s3, command):
 
 def test_bench_runs_every_peer_and_leaves_nothing(s3, command):
     status, results = command(s3, "bench", f"{s3.url}/run", "--size", "2MiB", "--saves", "2")
-    assert status == 0 and [len(result["lost"]) for result in results] == [2] * 6, results
-    assert len({request.key.split("/")[1] for request in s3.proxy.requests if "1.ckpt" in request.key}) == 6
+    ran = [result for result in results if "DefaultStager" not in result.get("skipped", "")]  # which older torch lacks
+    assert status == 0 and len(ran) >= 5 and all(len(result["lost"]) == 2 for result in ran), results
+    assert len({request.key.split("/")[1] for request in s3.proxy.requests if "1.ckpt" in request.key}) == len(ran)
     assert not s3.keys()

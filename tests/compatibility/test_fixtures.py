@@ -28,11 +28,13 @@ def test_the_commands_read_them(stored, capsys):
 
 @pytest.mark.xdist_group("deepspeed")
 def test_training_resumes_from_them(stored):
-    cases = {name: case | {"plugin": {}, "resume": str(stored / f"{name}.ckpt")} for name, case in CASES.items()}
+    cases = {f"{name}/stock": case | {"resume": str(stored / f"{name}.ckpt")} for name, case in CASES.items()}
+    cases |= {name: cases[f"{name}/stock"] | {"plugin": {}} for name in CASES}
     done = run("sharded.py", 2, cases=cases)
-    for name, losses in json.loads((stored / "losses.json").read_text()).items():
-        # Another processor may round differently.
-        assert done.said(name)[0]["losses"] == pytest.approx({step: losses[step] for step in "45"}, rel=1e-4)
+    for name, recorded in json.loads((stored / "losses.json").read_text()).items():
+        losses = done.said(name)[0]["losses"]
+        assert losses == done.said(f"{name}/stock")[0]["losses"] and list(losses) == ["4", "5"]
+        assert losses["4"] == pytest.approx(recorded["4"], rel=1e-4)  # another processor may round differently
 
 
 def test_what_the_local_tier_held_is_uploaded(stored, s3):

@@ -43,9 +43,10 @@ def test_saving_and_resuming(s3, kind):
     assert_same(s3.load("full/last.ckpt")["state_dict"], torch.load("stock/full/last.ckpt")["state_dict"])
 
     s3.flip_bit(next(key for key in s3.keys("sharded/step=4") if key.endswith("__1_0.distcp")), 0.1)
-    cases = {name: case for name, case in cases.items() if name.endswith("/resumed")}
+    cases = {name: case for name, case in cases.items() if name.endswith(("/resumed", "/stock_from_stock"))}
     cases["corrupt"] = cases["sharded/resumed"] | {"resume": f"{s3.url}/sharded/step=4.ckpt", "may_fail": True}
     wider = run("sharded.py", 3, s3.env, cases=cases)
     for form, losses in expected.items():
-        assert wider.said(f"{form}/resumed", 2)[0]["losses"] == pytest.approx(losses, rel=1e-3)
+        ours, stock = (wider.said(f"{form}/{name}", 2)[0]["losses"] for name in ("resumed", "stock_from_stock"))
+        assert ours == stock and ours["2"] == losses["2"]
     assert all("__1_0.distcp is corrupt" in wider.said("corrupt", rank)[0]["error"] for rank in range(3))

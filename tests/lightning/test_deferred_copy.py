@@ -144,7 +144,8 @@ def test_every_checkpoint_equals_stock_lightnings(tmp_path, deferred, case, defe
     names = [path.name for path in (tmp_path / "stock").iterdir()]
     assert len(names) > 5 and any(deferred) == defers
     for name in names:
-        assert_same(essentials(torch.load(f"ours/{name}")), essentials(torch.load(f"stock/{name}")), name)
+        ours, stock = (essentials(torch.load(f"{run}/{name}", weights_only=False)) for run in ("ours", "stock"))
+        assert_same(ours, stock, name)
 
 
 def test_defer_none_copies_at_once(deferred):

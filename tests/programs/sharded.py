@@ -82,6 +82,8 @@ def make_strategy(case, ranks):
     if case.get("kind") == "ddp":
         return "ddp"
     if case.get("kind") == "parallel":
+        if not hasattr(torch.cpu.Stream, "record_event"):  # older torch leaves out what CPU ranks need
+            torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
         return pl.strategies.ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=case["sharded"])
     if case.get("kind") == "fsdp":
         return CpuFSDP(state_dict_type="sharded" if case["sharded"] else "full")
