@@ -14,7 +14,7 @@ def confine(pid):
     for thread in psutil.Process(pid).threads():
         with suppress(AttributeError, ProcessLookupError):  # macOS has no affinity
             os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
-            os.setpriority(os.PRIO_PROCESS, thread.id, 10)
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from lightning_async_ckpt.units import parse_size
 from .common import MB, milliseconds, print_table, store
 
 LINKS = {"plain": (0, 0), "slowed": (50 * MB, 100 * MB)}
+SAVES = {"plain": 5, "slowed": 3}
 
 
 def lost(run):
@@ -57,7 +58,7 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
-    parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--saves", type=int, help=f"by each checkpointer; the default is {SAVES}")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--only", nargs="+", choices=PEERS + VARIANTS)
     parser.add_argument("--plot", type=Path)
@@ -66,8 +67,8 @@ def main():
     for link in arguments.links:
         names = arguments.only or PEERS + (VARIANTS if link == "plain" else ())
         with store(*LINKS[link]) as (url, server):
-            access = Access(server.options)
-            results[link] = list(compare(access.store(url), url, names, arguments.size, arguments.saves))
+            access, saves = Access(server.options), arguments.saves or SAVES[link]
+            results[link] = list(compare(access.store(url), url, names, arguments.size, saves))
         report(link, results[link])
     if arguments.json:
         arguments.json.write_text(json.dumps(results))

@@ -1,5 +1,6 @@
 """A model whose weights and AdamW state have a chosen size, and whose steps all do the same work."""
 
+import ctypes
 import io
 import math
 import pickle
@@ -14,15 +15,24 @@ from lightning.pytorch import LightningModule
 _LAYERS = 24
 _BYTES_PER_PARAMETER = 12  # the weight and two moments
 BATCH = 64
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def width_for(size: int) -> int:
     return max(8, math.isqrt(size // _BYTES_PER_PARAMETER // _LAYERS))
 
 
+def _keep_freed_memory() -> None:
+    """As a GPU's allocator does. glibc gives it back now and then, and those steps spend a third more on faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
 class Model(LightningModule):
     def __init__(self, size: int) -> None:
         super().__init__()
+        _keep_freed_memory()
         self.width = width_for(size)
         self.layers = torch.nn.ModuleList(torch.nn.Linear(self.width, self.width) for _ in range(_LAYERS))
 
