@@ -12,7 +12,7 @@ from harness.servers import s3_server
 from lightning_async_ckpt.archive.stamp import Stamp
 from lightning_async_ckpt.patching import wrap
 from lightning_async_ckpt.sharded.manifest import StoredFile
-from lightning_async_ckpt.sharded.rendezvous import Receipt, Rendezvous, Shard
+from lightning_async_ckpt.sharded.rendezvous import RECEIPT, Receipt, Rendezvous, Shard
 from lightning_async_ckpt.storage.access import Access
 from lightning_async_ckpt.storage.retry import Retry
 from lightning_async_ckpt.storage.s3.client import Client
@@ -23,14 +23,15 @@ ARRIVAL_SECONDS = 20
 
 
 def play(ranks, world_size, url, options, features, stamp):
-    """Returns the key of every request, with the time of its answer. Ranks arrive evenly, as uploads end."""
-    requests = []
+    """Returns the count of requests, and when each receipt that they listed was stored. Ranks arrive evenly."""
+    requests, receipts = [], {}
 
     def counted(original, client, operation, url, **parameters):
-        try:
-            return original(client, operation, url, **parameters)
-        finally:
-            requests.append((operation, url, time.time()))
+        requests.append(operation)
+        reply = original(client, operation, url, **parameters)
+        # The server's clock: among a thousand threads, one may hear its answer seconds late.
+        receipts.update({o["Key"]: o["LastModified"] for o in reply.get("Contents", ()) if RECEIPT in o["Key"]})
+        return reply
 
     wrap(Client, "call", counted)
     store = Access(options).store(url).with_retry(Retry(300))
@@ -48,21 +49,21 @@ def play(ranks, world_size, url, options, features, stamp):
 
     with ThreadPoolExecutor(len(ranks)) as pool:
         list(pool.map(one_rank, ranks))
-    return requests
+    return len(requests), receipts
 
 
 def measure(server, world_size):
-    url = f"s3://{server.make_bucket()}/x.ckpt"
+    bucket = server.make_bucket()
+    url = f"s3://{bucket}/x.ckpt"
     features = Access(server.options).store(url).check(url)
     shared = (world_size, url, server.options, features, Stamp(f"{uuid.uuid4().hex[:12]}-1", 1, time.time()))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         parts = [pool.submit(play, ranks, *shared) for ranks in (range(1), range(1, world_size))]
-        requests = [request for part in parts for request in part.result()]
-    last_receipt, commit = (
-        max(at for operation, url, at in requests if operation == "PutObject" and name in url)
-        for name in ("receipt-", "/latest")
-    )
-    return [world_size, len(requests), f"{len(requests) / world_size:.1f}", f"{commit - last_receipt:.2f} s"]
+        (leader_requests, receipts), (follower_requests, _) = (part.result() for part in parts)
+    assert len(receipts) == world_size - 1
+    (pointer,) = server.client.list_objects_v2(Bucket=bucket, Prefix="x.ckpt/latest")["Contents"]
+    delay, requests = pointer["LastModified"] - max(receipts.values()), leader_requests + follower_requests
+    return [world_size, requests, f"{requests / world_size:.1f}", f"{delay.total_seconds():.2f} s"]
 
 
 def main():
