@@ -20,10 +20,10 @@ from .. import urls
 from ..base import Entry, Features, Part, Reader, Store, Unfinished, Upload, check_small
 from ..retry import Retry
 from .client import Client, split
+from .internals import fill
 from .options import S3Options
 from .upload import MultipartUpload, SingleUpload, crc_header, md5_header
 
-_READ_CHUNK = 256 << 10  # stays in the CPU's cache on its way to the tensor
 _DELETE_BATCH = 1000
 
 
@@ -207,10 +207,5 @@ class _S3Reader(Reader):
         with self._client.explained("GetObject", self.url), closing(reply["Body"]) as body:
             if reply["ContentLength"] != size:
                 raise ObjectChangedError(f"{self.url} changed, or the store ignores ranges.")
-            for view in views:
-                while view:
-                    chunk = body.read(min(len(view), _READ_CHUNK))
-                    if not chunk:
-                        raise TransientStoreError(f"the connection closed while reading {self.url}.")
-                    view[: len(chunk)] = chunk
-                    view = view[len(chunk) :]
+            if not fill(body, views):
+                raise TransientStoreError(f"the connection closed while reading {self.url}.")
