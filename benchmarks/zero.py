@@ -76,6 +76,7 @@ def run(name, url, ranks, arguments):
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w+") as log:
         call = f"from benchmarks.zero import train; train(*{(name, url, scratch, arguments.size, arguments.saves)})"
         shared, processes = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port()), "GROUP_RANK": "0"}, []
+        shared |= {"CROSS_SIZE": "1", "CROSS_RANK": "0"}  # the decoupled writer expects DeepSpeed's launcher
         for rank in map(str, range(ranks)):
             env = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
             processes.append(subprocess.Popen([sys.executable, "-c", call], env=env, cwd=ROOT, stdout=log, stderr=log))
