@@ -79,7 +79,8 @@ def tune(config):
             space = config | {"mode": "ours", "scratch": scratch, "trials": trials, "saves": 2 * config["saves"]}
             space["number"] = ray.tune.grid_search(list(range(trials)))
             options = ray.tune.RunConfig(storage_path=scratch, verbose=0)
-            ray.tune.Tuner(ray.tune.with_resources(trial, {"cpu": 0.1}), param_space=space, run_config=options).fit()
+            without_cpu = ray.tune.with_resources(trial, {"memory": MB})  # each worker needs a whole core
+            assert not ray.tune.Tuner(without_cpu, param_space=space, run_config=options).fit().errors
             pauses = [
                 pause for path in Path(scratch).glob("*.json") for pause in json.loads(path.read_text())["pauses"]
             ]
