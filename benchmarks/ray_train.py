@@ -81,11 +81,10 @@ def tune(config):
             options = ray.tune.RunConfig(storage_path=scratch, verbose=0)
             without_cpu = ray.tune.with_resources(trial, {"memory": MB})  # each worker needs a whole core
             assert not ray.tune.Tuner(without_cpu, param_space=space, run_config=options).fit().errors
-            pauses = [
-                pause for path in Path(scratch).glob("*.json") for pause in json.loads(path.read_text())["pauses"]
-            ]
-        rows.append([trials, milliseconds(median(pauses))])
-    print_table(["Trials at once", "Median pause"], rows)
+            runs = [json.loads(path.read_text()) for path in Path(scratch).glob("*.json")]
+        medians = (median(seconds for run in runs for seconds in run[key]) for key in ("pauses", "copies"))
+        rows.append([trials, *map(milliseconds, medians)])
+    print_table(["Trials at once", "Median pause", "Bare copy of the weights"], rows)
 
 
 def drive(parts, config):

@@ -11,7 +11,7 @@ from ray.train.lightning import RayLightningEnvironment, RayTrainReportCallback
 
 from lightning_async_ckpt import Saver, Settings
 from lightning_async_ckpt.bench.meter import Meter
-from lightning_async_ckpt.bench.model import Model
+from lightning_async_ckpt.bench.model import Model, copy_seconds
 from lightning_async_ckpt.ray import RayAsyncReportCallback
 from lightning_async_ckpt.ray.internals import has_unregistered_reports
 
@@ -41,6 +41,7 @@ def train(config):
         tickets.append((ticket, time.perf_counter() - started - (ticket.pause if ticket else 0)))
 
     meter = Meter(config["saves"], save, has_unregistered_reports)
+    model = Model(config["size"])
     Trainer(
         accelerator="cpu",
         plugins=[RayLightningEnvironment()],
@@ -50,9 +51,13 @@ def train(config):
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(Model(config["size"]), range(10**9))
+    ).fit(model, range(10**9))
     pauses = [rest + (ticket.pause if ticket else 0) for ticket, rest in tickets]
-    Path(config["result"]).write_text(json.dumps(meter.figures() | {"pauses": pauses}))
+    weights, copies = [parameter.detach() for parameter in model.parameters()], []
+    for number in range(5):
+        _meet(config, f"copy{number}")
+        copies.append(copy_seconds(weights))
+    Path(config["result"]).write_text(json.dumps(meter.figures() | {"pauses": pauses, "copies": copies}))
 
 
 def ingest(config):

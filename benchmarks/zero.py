@@ -70,6 +70,7 @@ def train(name, url, scratch, size, saves):
     figures = meter.figures() | {"copy": copy_seconds(shard), "barrier": typical_seconds(dist.barrier)}
     if trainer.is_global_zero:
         Path(scratch, "result").write_text(json.dumps(figures))
+    trainer.strategy.deepspeed_engine.destroy()  # or the decoupled writer keeps the process from exiting
 
 
 def run(name, url, ranks, arguments):
