@@ -54,6 +54,7 @@ class Proxy:
 
     def __init__(self, upstream):
         self.requests = []
+        self.open_connections = set()
         self.rule = lambda request: None
         self.upstream = urlsplit(upstream.endpoint).netloc
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -129,7 +130,12 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         """`Proxy.requests` is the log."""
 
+    def setup(self):
+        self.server.proxy.open_connections.add(self)
+        super().setup()
+
     def finish(self):
+        self.server.proxy.open_connections.discard(self)
         if self.upstream:
             self.upstream.close()
         super().finish()

@@ -21,9 +21,11 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--parallel", type=int, default=4)
     parser.add_argument("--server", choices=PROGRAMS, default="minio")
+    parser.add_argument("--only", nargs="+", choices=dict.fromkeys(FAULTS), default=FAULTS)
     arguments = parser.parse_args()
     os.environ.update(LOOPBACK_ONLY, OMP_NUM_THREADS="1")
     plans = [Plan.of(arguments.first_seed + number) for number in range(arguments.trials)]
+    plans = [plan for plan in plans if plan.fault in arguments.only]
     counts = defaultdict(Counter)
 
     def attempt(plan):

@@ -63,6 +63,8 @@ class Trial:
             assert process.exitcode is not None, "a trainer hangs"
         # The arena has no name, so it is gone with the last of these processes.
         eventually(lambda: not self.uploaders(), 120)
+        # A dead process's last request may still be on its way to the store.
+        eventually(lambda: not self.s3.proxy.open_connections, 120)
         self.s3.proxy.rule = lambda request: None
 
     def uploaders(self):
