@@ -24,7 +24,8 @@ def test_botocore_still_exposes_the_socket_stream(download):
 @pytest.mark.parametrize("moved", [False, True])
 def test_a_body_fills_its_views_and_keeps_its_connection(minio, download, moved, monkeypatch):
     def connections():
-        return {c.laddr for c in psutil.Process().net_connections() if c.raddr and str(c.raddr.port) in minio.endpoint}
+        own = (c for c in psutil.net_connections() if c.pid == os.getpid())
+        return {c.laddr for c in own if c.raddr and str(c.raddr.port) in minio.endpoint}
 
     if moved:
         monkeypatch.setattr(internals, "socket_stream", lambda body: None)
