@@ -86,7 +86,9 @@ class _Dcp(TorchCheckpointIO):
             self.future.result()
 
 
-def _dcp(in_process: bool) -> Peer:
+def _dcp(url: str, in_process: bool) -> Peer:
+    if "://" in url and torch.__version__.startswith("2.6."):
+        raise ImportError("torch 2.6 cannot write a distributed checkpoint to a URL")
     io = _Dcp(in_process)
     return Peer(io, lambda: bool(io.future and not io.future.done()))
 
@@ -106,8 +108,8 @@ def _s3_connector(url: str) -> Peer:
 MAKERS: dict[str, Callable[[str], Peer]] = {
     "stock": lambda url: Peer(TorchCheckpointIO()),
     "AsyncCheckpointIO": _lightning_async,
-    "dcp-thread": lambda url: _dcp(in_process=False),
-    "dcp-process": lambda url: _dcp(in_process=True),
+    "dcp-thread": lambda url: _dcp(url, in_process=False),
+    "dcp-process": lambda url: _dcp(url, in_process=True),
     "s3torchconnector": _s3_connector,
     "ours": _ours,
     "ours-defer-none": lambda url: _ours(url, defer="none"),

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness.proxy import Reply
 from tests.support import Ranks, eventually, state, stock_bytes
@@ -88,7 +89,9 @@ def test_doctor_measures_advises_and_leaves_nothing(s3, command):
 
 def test_bench_runs_every_peer_and_leaves_nothing(s3, command):
     status, results = command(s3, "bench", f"{s3.url}/run", "--size", "2MiB", "--saves", "2")
-    ran = [result for result in results if "DefaultStager" not in result.get("skipped", "")]  # which older torch lacks
-    assert status == 0 and len(ran) >= 5 and all(len(result["lost"]) == 2 for result in ran), results
+    # Older torch cannot run these two peers.
+    ran = [result for result in results if not (result["name"].startswith("dcp") and "skipped" in result)]
+    assert len(ran) == 6 or torch.__version__ < "2.9"
+    assert status == 0 and len(ran) >= 4 and all(len(result["lost"]) == 2 for result in ran), results
     assert len({request.key.split("/")[1] for request in s3.proxy.requests if "1.ckpt" in request.key}) == len(ran)
     assert not s3.keys()
