@@ -87,7 +87,7 @@ class _Dcp(TorchCheckpointIO):
 
 
 def _dcp(url: str, in_process: bool) -> Peer:
-    if "://" in url and torch.__version__.startswith("2.6."):
+    if urls.scheme(url) and torch.__version__.startswith("2.6."):
         raise ImportError("torch 2.6 cannot write a distributed checkpoint to a URL")
     io = _Dcp(in_process)
     return Peer(io, lambda: bool(io.future and not io.future.done()))
