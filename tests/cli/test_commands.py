@@ -92,6 +92,7 @@ def test_bench_runs_every_peer_and_leaves_nothing(s3, command):
     # Older torch cannot run these two peers.
     ran = [result for result in results if not (result["name"].startswith("dcp") and "skipped" in result)]
     assert len(ran) == 6 or torch.__version__ < "2.9"
-    assert status == 0 and len(ran) >= 4 and all(len(result["lost"]) == 2 for result in ran), results
+    assert len(ran) >= (4 if torch.__version__.startswith("2.6.") else 5)
+    assert status == 0 and all(len(result["lost"]) == 2 for result in ran), results
     assert len({request.key.split("/")[1] for request in s3.proxy.requests if "1.ckpt" in request.key}) == len(ran)
     assert not s3.keys()
