@@ -15,6 +15,8 @@ def allow(package="lightning.pytorch"):
     module.DeepSpeedStrategy.setup_environment = module.DDPStrategy.setup_environment
     module._validate_device_index_selection = lambda devices: None
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it is, only slowly on most processors
+    # Only inference uses this operator, and compiling it would hold up the first job for minutes on a busy machine.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if deepspeed.initialize.__module__ != __name__:
         initialize = deepspeed.initialize
         # Lightning passes the device's index in `args`, and a CPU has none.
