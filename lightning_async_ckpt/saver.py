@@ -58,8 +58,8 @@ class Saver:
         self.access = Access(settings.storage_options, settings.filesystem)
         self.tier = LocalTier(settings.spill_dir, settings.spill_limit) if settings.spill_dir else None
         self.sharers = 1  # the processes on this node that save, and so share its memory
-        # Nobody would hear of a save in this folder once the process has gone, so it is then abandoned.
-        self.run_folder: str | None = None
+        self.detaches_uploader = False  # where this process's children are killed with it
+        self._disposable: str | None = None
         self._features: dict[str, Features] = {}
         self._reset()
         show_log()
@@ -82,7 +82,7 @@ class Saver:
     def _open(self) -> Handover:
         if self._handover is None:
             self._handover = Handover(
-                self.settings, self._on_event, self.sharers, "detached" if self.run_folder else "child"
+                self.settings, self._on_event, self.sharers, "detached" if self.detaches_uploader else "child"
             )
         return self._handover
 
@@ -169,7 +169,7 @@ class Saver:
         ticket = self._issue("save", url, step=stamp.step, rank=shard.rank if shard else 0)
         ticket.size = sum(storage.nbytes() for storage in storages)
         features = next((found for folder, found in self._features.items() if urls.is_inside(url + "/", folder)), None)
-        disposable = self.run_folder is not None and urls.is_inside(url, self.run_folder)
+        disposable = url == self._disposable
         request = messages.Save(ticket.op, url, spec, features, stamp, layout, shard=shard, disposable=disposable)
         try:
             self._open().save(request, storages, ownership.deferrable, series, self._twin)
@@ -194,6 +194,18 @@ class Saver:
             yield
         finally:
             self._twin = outer
+
+    @contextmanager
+    def disposable(self, place: Place) -> Iterator[None]:
+        """Once this process has gone, a save to `place` in the block is abandoned, and all that lies there erased.
+
+        So the caller vouches that no other save ever uses that path.
+        """
+        outer, self._disposable = self._disposable, self.access.locate(place)
+        try:
+            yield
+        finally:
+            self._disposable = outer
 
     @critical.section()
     def fence(self) -> None:

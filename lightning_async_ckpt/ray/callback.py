@@ -61,7 +61,8 @@ class RayAsyncReportCallback(Callback):
         self._epochs = every_n_epochs or checkpoint_frequency or int(by_epoch)
         self._steps, self._interval = every_n_train_steps, train_time_interval
         self._validation, self._resume, self._settings = validation, resume, settings
-        self._prefix, self._count, self._saved_step, self._saved_at = "", 0, 0, 0.0
+        self._folder = self._prefix = ""
+        self._count, self._saved_step, self._saved_at = 0, 0, 0.0
         companion()
 
     def make_plugin(self) -> AsyncS3CheckpointIO:
@@ -100,11 +101,11 @@ class RayAsyncReportCallback(Callback):
         assert state is not None
         state["has_fitted"] = True
         internals.amend_reports(keep_metrics_from_blocking)
-        io.saver.run_folder = folder
+        io.saver.detaches_uploader = True
         io.fit.prepare(folder)
         # Unique to this attempt, so nothing that a failed one still writes can land in its folders.
         name = f"checkpoint_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
-        self._prefix, self._count = trainer.strategy.broadcast(name), 0
+        self._folder, self._prefix, self._count = folder, trainer.strategy.broadcast(name), 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
@@ -125,14 +126,14 @@ class RayAsyncReportCallback(Callback):
 
     def _save_and_report(self, trainer: Any) -> None:
         io, storage = plugin_of(trainer), ray.train.get_context().get_storage()
-        assert io and io.fit and io.saver.run_folder
+        assert io and io.fit
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
         metrics |= {"epoch": trainer.current_epoch, "step": trainer.global_step}
         self._count += 1
         name = f"{self._prefix}_{self._count:06d}"
-        earlier = io.last_ticket
-        with io.overlapped():
-            trainer.save_checkpoint(urls.join(io.saver.run_folder, name, self.CHECKPOINT_NAME), weights_only=False)
+        url, earlier = urls.join(self._folder, name, self.CHECKPOINT_NAME), io.last_ticket
+        with io.overlapped(), io.saver.disposable(url):  # only this worker can tell Ray of it
+            trainer.save_checkpoint(url, weights_only=False)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         ticket = io.last_ticket if io.last_ticket is not earlier else None
 

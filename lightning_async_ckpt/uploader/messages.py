@@ -37,7 +37,7 @@ class Save:
     ring_size: int = 0  # with `Feed`: the most that can be in the arena at once
     shard: Shard | None = None
     failure: str | None = None  # the snapshot failed, and other ranks must hear of it
-    disposable: bool = False  # abandon it if the trainer goes
+    disposable: bool = False  # its path is its alone; abandon it if the trainer goes
     recovered: bool = False  # an earlier job left it in the local tier
     resent: bool = False
     # What an uploader that has since died had reported.

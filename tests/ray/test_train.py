@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -98,14 +97,13 @@ def test_a_shared_path_with_consolidated_deepspeed(driver, tmp_path):
 def test_a_worker_killed_in_mid_upload_restarts_from_the_last_committed_checkpoint(driver, s3, strategy):
     victim = int(bool(strategy))
     held = part_of("rank_1_mp") if strategy else part_of(".ckpt")
-    gate = s3.proxy.hold(lambda request: "000002/" in request.key and held(request), then=Reply(500, "InternalError"))
+    # It would be retried for longer than this test waits, so the uploader has to give it up of its own accord.
+    refused = s3.proxy.spoil(lambda request: "000002/" in request.key and held(request), Reply(500, "InternalError"))
     with driver(strategy | {"epochs": 2, "default_checkpointing": bool(strategy)}, failures=1) as started:
-        gate.await_request(300)
+        eventually(lambda: refused, 300)
         eventually(lambda: reports() == ["checkpoint 2"])
         s3.proxy.requests.clear()
         os.kill(notes("start", victim)[0]["pid"], signal.SIGKILL)
-        time.sleep(1)
-        gate.open()
         (kept,) = started.succeed().said("kept")
     assert [note["start"] for note in notes("start")] == [0, 0, 2, 2]
     assert [metrics["step"] for _, metrics in kept] == [2, 4]
@@ -119,6 +117,20 @@ def test_a_worker_killed_in_mid_upload_restarts_from_the_last_committed_checkpoi
     assert len(shards) == len(set(shards)) == (4 if strategy else 0)
 
 
+def test_a_killed_worker_spares_the_scripts_own_checkpoint_in_the_runs_folder(driver, s3):
+    refused = s3.proxy.spoil(part_of("own.ckpt/checkpoint-"), Reply(500, "InternalError"))  # the overwrite
+    with driver({"stage": 2, "epochs": 2, "own_path": f"{s3.url}/run/own.ckpt"}, workers=1):
+        eventually(lambda: refused and s3.keys("run/own.ckpt/latest"), 300)
+        (worker,) = notes("start")
+        os.kill(worker["pid"], signal.SIGKILL)
+        eventually(lambda: is_gone(worker["pid"]))
+        s3.proxy.rule = lambda request: None
+        eventually(lambda: all(map(is_gone, worker["uploaders"])))
+    assert s3.keys("run/own.ckpt/latest"), "the committed checkpoint is gone"
+    folder = s3.read("run/own.ckpt/latest").decode()
+    assert s3.load(f"run/own.ckpt/{folder}/mp_rank_00_model_states.pt")["global_step"] == 4
+
+
 def test_a_failed_save_fails_the_run_and_is_never_registered(driver, s3):
     s3.proxy.spoil(part_of("000002/"), Reply(403, "AccessDenied"))
     with driver(workers=1) as started:
@@ -128,17 +140,18 @@ def test_a_failed_save_fails_the_run_and_is_never_registered(driver, s3):
 
 
 def test_tune_trials_share_a_node_and_a_stopped_one_leaves_nothing(driver, s3):
-    gate = s3.proxy.hold(lambda r: r.key.startswith("trial2/") and r.operation == "UploadPart" and ".ckpt" in r.key)
+    refused = s3.proxy.spoil(
+        lambda r: r.key.startswith("trial2/") and r.operation == "UploadPart" and ".ckpt" in r.key,
+        Reply(500, "InternalError"),
+    )
     stop = Path("stop").absolute()
     with driver({"ballast": 12}, workers=1, trials=3, stopped=2, stop_on=str(stop), linger=600) as started:
-        gate.await_request(400)
+        eventually(lambda: refused, 400)
         assert s3.uploads()
         stop.touch()
         started.await_output("@@tuned")
         workers = [note["pid"] for note in notes("start")]
         eventually(lambda: all(map(is_gone, workers)))
-        time.sleep(3)  # for the uploader, which has a low priority, to notice
-        gate.open()
         uploaders = [pid for note in notes("uploaders") for pid in note["uploaders"]]
         eventually(lambda: all(map(is_gone, uploaders)))
     assert len(set(uploaders)) == 3 and not checkpoint_keys(s3, "trial2") and not s3.uploads()

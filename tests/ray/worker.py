@@ -40,6 +40,8 @@ class Observer(pl.Callback):
             ray.train.report({"own": trainer.global_step})
 
     def on_train_epoch_end(self, trainer, module):
+        if "own_path" in self.case:
+            trainer.save_checkpoint(self.case["own_path"])
         if self.case.get("callback") == "own":
             with tempfile.TemporaryDirectory() as folder:
                 trainer.save_checkpoint(os.path.join(folder, "checkpoint.ckpt"))
