@@ -73,6 +73,7 @@ class Rendezvous:
         self._failure = urls.join(self._room, FAILED)
         self._follower_pause = 1 + shard.world_size / 256
         self._may_commit = False  # whether a commit could still happen without this rank
+        self._all_have_heard_at = 0.0
 
     def choose_folder(self) -> str:
         """The tag itself if nothing has used it, or else a fresh name. Every rank gets the same answer."""
@@ -195,6 +196,7 @@ class Rendezvous:
             if not isinstance(error, PeerFailedError):
                 failure = {"rank": self._shard.rank, "reason": str(error), "final": not self._may_commit}
                 store.put(self._failure, json.dumps(failure).encode())
+            self._all_have_heard_at = time.monotonic() + 2 * self._follower_pause + 1
             if not self._may_commit:
                 store.delete([self._receipt, *stored])
             return True
@@ -202,7 +204,7 @@ class Rendezvous:
 
     def erase(self) -> None:
         """After `withdraw`, where the job is gone and the path was this save's alone: leave nothing there."""
-        time.sleep(2 * self._follower_pause + 1)  # so that every rank has heard of the failure
+        time.sleep(max(0.0, self._all_have_heard_at - time.monotonic()))
         store = self._store.with_retry(Retry(5))
         with suppress(CheckpointError):
             files = [entry.url for entry in store.walk(self._url)]

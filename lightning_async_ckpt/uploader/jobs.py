@@ -32,6 +32,7 @@ class Workshop:
     emit: Callable[[Event], None]
     tier: LocalTier | None
     features: dict[str, Features] = field(default_factory=dict)
+    to_erase: list[Rendezvous] = field(default_factory=list)  # once the trainer has gone
     trainer_waits: bool = False
     job_has_failed: bool = False
     orphaned: bool = False
@@ -250,8 +251,8 @@ class SaveJob:
         hopeless = isinstance(error, PeerFailedError | CorruptCheckpointError) or self._save.disposable
         if self._rendezvous:
             hopeless |= self._rendezvous.withdraw(error, self._stored)
-            if self._save.disposable and self._workshop.orphaned:
-                self._rendezvous.erase()
+            if self._save.disposable:
+                self._workshop.to_erase.append(self._rendezvous)
         if self._spilled and hopeless:
             self._spilled.discard()
         self._unlock()

@@ -52,6 +52,8 @@ class Service:
             self._drain()
             self._stopped = True
             self._changed.notify_all()
+        for rendezvous in self._workshop.to_erase:
+            rendezvous.erase()
 
     def _drain(self) -> None:
         grace_ends = float("inf")

@@ -89,3 +89,16 @@ def test_two_jobs_on_one_path_never_mix(any_s3):
             ticket.wait(60)
     loaded = any_s3.load("one.ckpt")
     assert_same(loaded, state(loaded["seed"], 12))
+
+
+def test_a_disposable_save_that_failed_is_erased_when_its_trainers_go(s3):
+    url = f"{s3.url}/x"
+    s3.proxy.spoil(part_of("rank1"), Reply(403, "AccessDenied"))
+    with Ranks(2, s3.options) as ranks:
+        with ranks.savers[0].disposable(url), ranks.savers[1].disposable(url):
+            tickets = ranks.save(url, 1)
+        for ticket in tickets:
+            with pytest.raises(CheckpointError, match="access denied"):
+                ticket.wait(60)
+        assert s3.keys("x/")  # a living rank may have yet to hear of the failure
+    eventually(lambda: not s3.keys("x/"), 30)
