@@ -8,6 +8,13 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # for ninja
 
 
+def skip_compilation():
+    import deepspeed
+
+    # Only inference uses this operator, and compiling it would hold up the first job for minutes on a busy machine.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
 def allow(package="lightning.pytorch"):
     import deepspeed
 
@@ -15,8 +22,7 @@ def allow(package="lightning.pytorch"):
     module.DeepSpeedStrategy.setup_environment = module.DDPStrategy.setup_environment
     module._validate_device_index_selection = lambda devices: None
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it is, only slowly on most processors
-    # Only inference uses this operator, and compiling it would hold up the first job for minutes on a busy machine.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_compilation()
     if deepspeed.initialize.__module__ != __name__:
         initialize = deepspeed.initialize
         # Lightning passes the device's index in `args`, and a CPU has none.

@@ -1,4 +1,4 @@
-from harness import cpu_deepspeed  # noqa: F401, I001
+from harness import cpu_deepspeed  # noqa: I001
 
 import deepspeed
 import torch
@@ -6,6 +6,7 @@ from common import config, say
 
 from lightning_async_ckpt.deepspeed import attach, internals
 
+cpu_deepspeed.skip_compilation()
 deepspeed.init_distributed("gloo")
 batch = torch.ones(4, 128)
 
