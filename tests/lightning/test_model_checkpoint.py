@@ -2,6 +2,9 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ from lightning.pytorch.tuner import Tuner
 
 from harness.proxy import Reply
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, CorruptCheckpointError
-from tests.support import assert_same, part_of
+from tests.support import assert_same, eventually, part_of
 from tests.training import Hook, Model, data, essentials, fit, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -166,9 +169,13 @@ def test_loggers_see_committed_files_and_get_the_figures(caplog):
     assert sum("paused" in line and "/s)" in line for line in caplog.messages) == 12
 
 
-def test_a_wait_at_the_end_shows_a_progress_bar(s3, capsys):
-    fit(plugin(s3, url=s3.url, bandwidth="128KiB"), max_epochs=1)
-    assert "Uploading checkpoints" in capsys.readouterr().err
+def test_a_wait_at_the_end_shows_a_progress_bar(s3):
+    gate = s3.proxy.hold(part_of(".ckpt"))
+    with redirect_stderr(StringIO()) as stderr, ThreadPoolExecutor(1) as pool:
+        shown = pool.submit(eventually, lambda: "Uploading checkpoints" in stderr.getvalue())
+        shown.add_done_callback(lambda _: gate.open())
+        fit(plugin(s3, url=s3.url), max_epochs=1)
+    assert shown.result()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,7 @@ def test_ray_hears_of_a_checkpoint_only_once_it_is_committed_and_in_order(driver
     gate = s3.proxy.hold(part_of("000001/checkpoint.ckpt"))
     with driver({"own_metrics": True}) as started:
         eventually(lambda: 5 in [note["step"] for note in notes("step", 0)] or started.processes[0].poll(), 300)
-        assert reports() in (["own 1"], ["own 1", "own 2"]), started.output()
+        assert eventually(reports) in (["own 1"], ["own 1", "own 2"]), started.output()
         gate.open()
         (kept,) = started.succeed().said("kept")
     assert reports() == [
@@ -79,11 +80,16 @@ def test_a_pyarrow_filesystem_with_steps_scores_and_validation(driver, s3):
 
 def test_a_url_with_saves_by_time(driver, s3):
     url = f"{s3.url}?endpoint_override={s3.options['endpoint_url']}&region=us-east-1"
-    case = {"options": {"seconds": 0.5}, "sleep": 0.3}
+    case = {"options": {"seconds": 4}, "slow_steps": [2, 5]}
     with driver(case, s3.env, filesystem=None, path=url, worker_env=s3.env) as started:
         (kept,) = started.succeed().said("kept")
-    assert 2 <= len(kept) <= 5
-    assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3)] == [metrics["step"] for _, metrics in kept]
+    saved = [metrics["step"] for _, metrics in kept]
+    assert [s3.load(key)["global_step"] for key in checkpoint_keys(s3)] == saved
+    assert {2, 5} <= set(saved)
+    # A busy machine may make any other step due too, but only once the interval has passed since the last save.
+    before = [note["time"] for note in notes("start", 0) + notes("done", 0)]
+    after = [note["time"] for note in notes("step", 0) + notes("registered", 0)]
+    assert all(after[step] - before[previous] >= 4 for previous, step in pairwise([0, *saved])), saved
 
 
 def test_a_shared_path_with_consolidated_deepspeed(driver, tmp_path):

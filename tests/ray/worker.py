@@ -18,7 +18,8 @@ from tests.programs.sharded import Model
 def note(case, **fields):
     context = ray.train.get_context()
     with open(Path(case["notes"]), "a") as file:
-        file.write(json.dumps({"rank": context.get_world_rank(), "pid": os.getpid(), **fields}) + "\n")
+        origin = {"rank": context.get_world_rank(), "pid": os.getpid(), "time": time.monotonic()}
+        file.write(json.dumps(origin | fields) + "\n")
 
 
 class Observer(pl.Callback):
@@ -32,9 +33,11 @@ class Observer(pl.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, index):
         note(self.case, step=trainer.global_step)
-        time.sleep(self.case.get("sleep", 0))
+        if trainer.global_step + 1 in self.case.get("slow_steps", ()):
+            time.sleep(self.case["options"]["seconds"])
 
     def on_train_batch_end(self, trainer, module, *arguments):
+        note(self.case, done=trainer.global_step)
         module.log("score", float((trainer.global_step - 4) ** 2))
         if self.case.get("own_metrics"):
             ray.train.report({"own": trainer.global_step})

@@ -32,11 +32,16 @@ def test_a_slow_rank_delays_the_commit_and_no_other_ranks_next_save(any_s3):
 
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_arrives_is_named_on_all_others(s3, absent):
+    with Ranks(3, s3.options) as ranks:
+        ranks.commit(f"{s3.url}/x", 1)
     with Ranks(3, s3.options, commit_timeout=3) as ranks:
         for saver in ranks.savers:
             saver.save({}, f"{s3.url}/start").wait()
-        ranks.commit(f"{s3.url}/x", 1)
-        for ticket in ranks.save(f"{s3.url}/x", 2, only={0, 1, 2} - {absent}):
+        # Rank 0 would name rank 1 too, if a busy machine made that one late.
+        tickets = ranks.save(f"{s3.url}/x", 2, only=[1])
+        if absent == 2:
+            eventually(lambda: any(key.endswith("receipt-1") for key in s3.keys()))
+        for ticket in tickets + ranks.save(f"{s3.url}/x", 2, only={0, 2} - {absent}):
             with pytest.raises(CheckpointError, match=f"rank {absent} did not finish within 3 s"):
                 ticket.wait(60)
     assert current_seeds(s3) == {1}
