@@ -9,10 +9,10 @@ import zlib
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from harness.servers import s3_server
-from lightning_async_ckpt.archive.stamp import Stamp
-from lightning_async_ckpt.patching import wrap
-from lightning_async_ckpt.sharded.manifest import StoredFile
-from lightning_async_ckpt.sharded.rendezvous import RECEIPT, Receipt, Rendezvous, Shard
+from lightning_async_ckpt._util.patching import wrap
+from lightning_async_ckpt.commit.rendezvous import RECEIPT, Receipt, Rendezvous, Shard
+from lightning_async_ckpt.format.manifest import StoredFile
+from lightning_async_ckpt.format.stamp import Stamp
 from lightning_async_ckpt.storage.access import Access
 from lightning_async_ckpt.storage.retry import Retry
 from lightning_async_ckpt.storage.s3.client import Client

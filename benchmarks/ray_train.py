@@ -12,8 +12,8 @@ from statistics import median
 
 from harness import ROOT
 from harness.ray_cluster import ray_cluster
-from lightning_async_ckpt.bench.runner import summarise
-from lightning_async_ckpt.units import parse_size
+from lightning_async_ckpt._util.units import parse_size
+from lightning_async_ckpt.cli.bench.runner import summarise
 
 from .common import MB, milliseconds, print_table, store
 from .training import lost

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from ray.train.lightning import RayLightningEnvironment, RayTrainReportCallback
 
 from lightning_async_ckpt import Saver, Settings
-from lightning_async_ckpt.bench.meter import Meter
-from lightning_async_ckpt.bench.model import Model, copy_seconds
+from lightning_async_ckpt.cli.bench.meter import Meter
+from lightning_async_ckpt.cli.bench.model import Model, copy_seconds
 from lightning_async_ckpt.ray import RayAsyncReportCallback
 from lightning_async_ckpt.ray.internals import has_unregistered_reports
 

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from statistics import stdev
 
-from lightning_async_ckpt.bench.runner import PEERS, VARIANTS, compare
+from lightning_async_ckpt._util.units import parse_size
+from lightning_async_ckpt.cli.bench.runner import PEERS, VARIANTS, compare
 from lightning_async_ckpt.storage.access import Access
-from lightning_async_ckpt.units import parse_size
 
 from .common import MB, milliseconds, print_table, store
 

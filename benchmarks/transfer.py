@@ -14,8 +14,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from harness.proxy import Proxy
 from lightning_async_ckpt import AsyncS3CheckpointIO, Saver
-from lightning_async_ckpt.bench.model import Model, tensors_in, width_for
-from lightning_async_ckpt.units import GIB, MIB, parse_size
+from lightning_async_ckpt._util.units import GIB, MIB, parse_size
+from lightning_async_ckpt.cli.bench.model import Model, tensors_in, width_for
 
 from .common import MB, print_table, store
 

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 from harness import ROOT, cpu_deepspeed, free_port
-from lightning_async_ckpt.bench.runner import summarise
-from lightning_async_ckpt.catalog import examine
+from lightning_async_ckpt._util.units import format_size, parse_size
+from lightning_async_ckpt.cli.bench.runner import summarise
+from lightning_async_ckpt.format.catalog import examine
 from lightning_async_ckpt.storage.access import Access
-from lightning_async_ckpt.units import format_size, parse_size
 
 from .common import milliseconds, print_table, store
 from .training import lost
@@ -28,9 +28,9 @@ def train(name, url, scratch, size, saves):
     from lightning.pytorch.strategies import DeepSpeedStrategy
 
     from lightning_async_ckpt import AsyncS3CheckpointIO
-    from lightning_async_ckpt.bench.meter import Meter
-    from lightning_async_ckpt.bench.model import Model, copy_seconds, tensors_in, typical_seconds
-    from lightning_async_ckpt.bench.peers import MAKERS, Peer
+    from lightning_async_ckpt.cli.bench.meter import Meter
+    from lightning_async_ckpt.cli.bench.model import Model, copy_seconds, tensors_in, typical_seconds
+    from lightning_async_ckpt.cli.bench.peers import MAKERS, Peer
 
     cpu_deepspeed.allow()
     config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}, "train_micro_batch_size_per_gpu": 1}

@@ -4,20 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .core.operations import new_run_id
+    from .core.saver import Saver
+    from .core.ticket import Ticket
     from .errors import CheckpointError, CorruptCheckpointError
+    from .format.manifest import Shard
     from .lightning.plugin import AsyncS3CheckpointIO
-    from .saver import Saver
     from .settings import Settings
+    from .snapshot.capture import Capture
+    from .snapshot.ownership import Ownership, Regions
 
-__all__ = ["AsyncS3CheckpointIO", "CheckpointError", "CorruptCheckpointError", "Saver", "Settings"]
+__all__ = [
+    "AsyncS3CheckpointIO",
+    "Capture",
+    "CheckpointError",
+    "CorruptCheckpointError",
+    "Ownership",
+    "Regions",
+    "Saver",
+    "Settings",
+    "Shard",
+    "Ticket",
+    "new_run_id",
+]
 
 # Resolved on first use: the uploader, the command and the idle entry point must not import torch.
 _HOMES = {
     "AsyncS3CheckpointIO": ".lightning.plugin",
+    "Capture": ".snapshot.capture",
     "CheckpointError": ".errors",
     "CorruptCheckpointError": ".errors",
-    "Saver": ".saver",
+    "Ownership": ".snapshot.ownership",
+    "Regions": ".snapshot.ownership",
+    "Saver": ".core.saver",
     "Settings": ".settings",
+    "Shard": ".format.manifest",
+    "Ticket": ".core.ticket",
+    "new_run_id": ".core.operations",
 }
 
 

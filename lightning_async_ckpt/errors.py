@@ -1,4 +1,4 @@
-"""Every error that the package raises."""
+"""The package's errors."""
 
 import re
 
@@ -36,6 +36,14 @@ class StoreError(CheckpointError):
 
 class TransientStoreError(StoreError):
     """A request failed in a way that may pass."""
+
+
+class NoAnswerError(TransientStoreError):
+    """The store may or may not have carried out the request."""
+
+
+class NoCredentialsError(TransientStoreError):
+    """No source has given credentials so far. One that is slow to answer still may."""
 
 
 class NotFoundError(StoreError, FileNotFoundError):

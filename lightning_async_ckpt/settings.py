@@ -7,12 +7,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ._util.text import unquoted
+from ._util.units import GIB, MIB, format_size, parse_size
 from .errors import SettingsError
-from .units import GIB, MIB, format_size, parse_size
 
 VARIABLE = "LIGHTNING_ASYNC_CKPT"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
+
+Place = str | os.PathLike[str]
+Size = int | str
+# As a keyword, None leaves a setting to its variable or default. `defer=None` reads as "none", so it has "default".
+Defer = Literal["default", "none", "optimizer", "parameters"] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +42,7 @@ class Settings:
     grace: float = 120.0
     spill_dir: str | None = None
     spill_limit: int = 100 * GIB
+    device_clone: bool = True
 
     @classmethod
     def read(
@@ -51,17 +58,26 @@ class Settings:
             if name not in _PARSERS:
                 known = [*_PARSERS, "storage_options", "filesystem"]
                 raise SettingsError(f"There is no setting {name!r}. {_suggest(name, known)}")
-            if value is not None:
+            if is_given(name, value):
                 values[name] = _parse(name, value, label=name)
         return cls(storage_options=storage_options, filesystem=filesystem, **values)
 
 
+def is_given(name: str, value: Any) -> bool:
+    return value != "default" if name == "defer" else value is not None
+
+
+def keywords_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in the `locals()` of a function that names them all, and collects the rest in `unknown`."""
+    return {name: arguments[name] for name in Settings.__dataclass_fields__} | dict(arguments["unknown"])
+
+
 def read_toggle() -> bool | str:
     """The value of LIGHTNING_ASYNC_CKPT: off, on, or the place that checkpoints go to."""
-    value = os.environ.get(VARIABLE, "").strip()
+    value = unquoted(os.environ.get(VARIABLE, ""))
     if value.lower() in _ON + _OFF:
         return value.lower() in _ON
-    if "://" in value or value.startswith(("/", "./", "../", "~")):
+    if ":/" in value or value.startswith(("/", "./", "../", "~")):
         return value
     raise SettingsError(
         f"{VARIABLE}={value!r} is not understood. Use 1 (on), 0 (off), "
@@ -83,7 +99,7 @@ def _from_environment() -> dict[str, Any]:
     values: dict[str, Any] = {"url": toggle} if isinstance(toggle, str) else {}
     for name in _PARSERS:
         variable = f"{VARIABLE}_{name.upper()}"
-        if text := os.environ.get(variable, "").strip():
+        if text := unquoted(os.environ.get(variable, "")):
             values[name] = _parse(name, text, label=variable)
     return values
 
@@ -91,7 +107,7 @@ def _from_environment() -> dict[str, Any]:
 def _parse(name: str, value: Any, label: str) -> Any:
     parser, expected = _PARSERS[name]
     try:
-        return parser(value)
+        return parser(unquoted(value) if isinstance(value, str) else value)
     except (TypeError, ValueError):
         raise SettingsError(f"{label}={value!r} is not valid. Give {expected}.") from None
 
@@ -136,7 +152,7 @@ def _place(value: Any) -> str:
 
 
 def _directory(value: Any) -> str:
-    if "://" in _place(value):
+    if ":/" in _place(value):
         raise ValueError
     return os.path.abspath(os.path.expanduser(value))
 
@@ -158,4 +174,5 @@ _PARSERS: dict[str, _Parser] = {
     "grace": _SECONDS,
     "spill_dir": (_directory, "a local directory"),
     "spill_limit": _size(MIB),
+    "device_clone": (_flag, "true or false"),
 }

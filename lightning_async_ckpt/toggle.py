@@ -1,6 +1,8 @@
 """LIGHTNING_ASYNC_CKPT. Every Trainer imports this module, so it imports nothing while the variable is off."""
 
 import os
+import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -10,12 +12,17 @@ _OUR_HOOK = f"{__name__}.ray_runtime_env"
 _EARLIER_HOOK = "_ASYNC_CKPT_EARLIER_RAY_HOOK"
 
 
-def _is_on() -> bool:
-    """Raises SettingsError for a misspelt name or value."""
+def _is_plainly_off() -> bool:
+    """A short cut that spares an import. `read_toggle` decides every other case."""
     suspects = [
         name for name in map(str.upper, os.environ) if name.startswith("LI") and ("SYN" in name or "CK" in name)
     ]
-    if not suspects or (suspects == [_VARIABLE] and os.environ.get(_VARIABLE, "on").lower() in ("", "0", "false")):
+    return not suspects or (suspects == [_VARIABLE] and os.environ.get(_VARIABLE) in ("", "0", "false"))
+
+
+def _is_on() -> bool:
+    """Raises SettingsError for a misspelt name or value."""
+    if _is_plainly_off():
         return False
     from .settings import Settings, check_variable_names, read_toggle
 
@@ -25,15 +32,27 @@ def _is_on() -> bool:
 
 def lightning_callbacks() -> list[Any]:
     """The `callbacks_factory` entry point."""
-    if not _is_on():
+    # A URL without the variable itself serves only a Trainer that has the plugin, and the others are told so.
+    if not (_is_on() or (_VARIABLE not in os.environ and os.environ.get(f"{_VARIABLE}_URL"))):
         return []
-    from .lightning.companion import companion
+    from .lightning.installer import Adapt, Switch
 
-    return [companion()]
+    adapters: list[Adapt] = []
+    if "ray.train" in sys.modules:
+        from .ray.toggle import adapt
+
+        adapters.append(adapt)
+    return [Switch(adapters)]
 
 
 def at_startup() -> None:
     """Run by the package's .pth file if a variable is set: a Ray driver builds no Trainer, and has no other hook."""
+    from .errors import SettingsError
+    from .settings import read_toggle
+
+    with suppress(SettingsError):  # the hook will raise it, where the script can see it
+        if _VARIABLE in os.environ and not read_toggle():
+            return
     earlier = os.environ.get(_RAY_HOOK)
     if earlier != _OUR_HOOK:
         if earlier:

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from harness import LOOPBACK_ONLY, ROOT
 from harness.proxy import Proxy
 from harness.servers import s3_server
+from lightning_async_ckpt.core import lifecycle
 from tests.support import Bucket
 
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "LIGHTNING_ASYNC"))]:
@@ -22,6 +23,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "seaweedfs" in item.name:  # it takes half a minute to start
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +61,5 @@ def any_s3(request):
 def _own_directory(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.INFO, "lightning_async_ckpt")
+    yield
+    lifecycle.close_parked()

@@ -13,9 +13,7 @@ import psutil
 import torch
 
 from harness import free_port
-from lightning_async_ckpt import Saver, Settings
-from lightning_async_ckpt.saver import new_run_id
-from lightning_async_ckpt.sharded.rendezvous import Shard
+from lightning_async_ckpt import Saver, Settings, Shard, new_run_id
 from lightning_async_ckpt.snapshot.capture import Capture
 
 MIB = 1 << 20

@@ -8,6 +8,8 @@ import pytest
 from harness import ROOT
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_kills_and_resumes_a_real_model():
     """It downloads distilgpt2, unless that is in Hugging Face's cache."""

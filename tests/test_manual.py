@@ -15,11 +15,13 @@ from tests import manual
 from tests.support import Ranks, assert_same, state
 
 
+@pytest.mark.slow
 def test_the_readme(s3):
     manual.run_python("README.md", s3)
     assert s3.keys() == ["first/epoch=1-step=16.ckpt"]
 
 
+@pytest.mark.slow
 def test_the_quick_start_and_the_commands(s3, monkeypatch):
     manual.run_python("docs/quick-start.md", s3)
     manual.run_commands("docs/command.md", s3, monkeypatch)
@@ -28,6 +30,7 @@ def test_the_quick_start_and_the_commands(s3, monkeypatch):
 
 
 @pytest.mark.xdist_group("deepspeed")
+@pytest.mark.slow
 def test_the_deepspeed_page(s3, monkeypatch):
     manual.run_python("docs/deepspeed.md", s3, ranks=1)
     manual.run_commands("docs/deepspeed.md", s3, monkeypatch)
@@ -48,6 +51,7 @@ def assume(s3, policy):
     }
 
 
+@pytest.mark.slow
 def test_the_iam_policy_is_enough(s3, monkeypatch, capsys):
     options, url = assume(s3, json.loads(manual.blocks("docs/iam.md", "json", s3.name)[0])), f"{s3.url}/runs"
     with Saver(Settings.read(storage_options=options)) as saver:

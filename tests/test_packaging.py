@@ -13,6 +13,8 @@ import pytest
 from harness import ROOT
 from tests.support import PROGRAMS, eventually, part_of
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ("lightning_async_ckpt", "lightning_async_ckpt.pth", "pyproject.toml", "README.md", "LICENSE")
 
 

@@ -13,16 +13,15 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
+from .._util.memory import available_memory
+from .._util.units import MIB, format_duration, format_size
 from ..errors import CheckpointError
-from ..restore.ranges import read_span
+from ..format.ranges import read_span
 from ..settings import Settings
-from ..snapshot.memory import available_memory
 from ..storage import urls
 from ..storage.access import Access
 from ..storage.base import Features, Store
-from ..storage.local import partial_name
 from ..storage.retry import Retry
-from ..units import MIB, format_duration, format_size
 from ..uploader import direct, sources
 from .output import FOUND_PROBLEM, OK, Result, progress_bar, table
 
@@ -90,7 +89,7 @@ def _abilities(store: Store, folder: str, features: Features) -> Iterator[Findin
 
 
 def _measure_link(store: Store, folder: str, features: Features, settings: Settings) -> dict[str, float]:
-    url, block = partial_name(urls.join(folder, "probe")), os.urandom(_SINGLE_PROBE)
+    url, block = urls.temporary_name(store.home_of_probes(folder)), os.urandom(_SINGLE_PROBE)
 
     def upload(blocks: int, concurrency: int) -> float:
         data = memoryview(block * blocks)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .. import catalog
+from .._util.units import MIB, format_size
+from ..core.saver import Saver
 from ..deepspeed.consolidate import consolidate
 from ..errors import CheckpointError
-from ..saver import Saver
+from ..format import catalog
 from ..settings import Settings
 from ..storage import urls
-from ..units import MIB, format_size
 from ..uploader import direct, sources
 from .output import Result, progress_bar
 from .target import open_target

@@ -4,10 +4,9 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from .. import catalog
-from ..sharded import layout
+from .._util.units import format_duration, format_size
+from ..format import catalog, styles
 from ..storage import urls
-from ..units import format_duration, format_size
 from .output import Result, table
 from .target import open_target
 
@@ -15,7 +14,7 @@ from .target import open_target
 def describe(found: catalog.Checkpoint) -> dict[str, Any]:
     return {
         "url": found.url,
-        "tag": layout.tag_of(urls.name(found.folder)) if found.folder and found.kind == "deepspeed" else None,
+        "tag": styles.tag_of(urls.name(found.folder)) if found.folder and found.has_tags else None,
         "kind": found.kind,
         "state": found.state,
         "step": found.stamp.step if found.stamp else None,
@@ -26,7 +25,7 @@ def describe(found: catalog.Checkpoint) -> dict[str, Any]:
 
 
 def title(entry: dict[str, Any]) -> str:
-    return str(entry["url"] if entry["tag"] in (None, layout.LIGHTNING_TAG) else f"{entry['url']} ({entry['tag']})")
+    return str(entry["url"] if entry["tag"] in (None, styles.LIGHTNING_TAG) else f"{entry['url']} ({entry['tag']})")
 
 
 def run(arguments: Namespace) -> Result:

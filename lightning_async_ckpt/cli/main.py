@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
+from .._util.units import parse_duration, parse_size
 from ..errors import CheckpointError, CorruptCheckpointError, redact
-from ..units import parse_duration, parse_size
 from .output import COULD_NOT_RUN, FOUND_PROBLEM, Result
 
 _EPILOG = """Credentials come from the AWS_* variables, a profile, or fsspec's configuration.
 Exit status: 0 for success, 1 if a checkpoint or the store has a problem, 2 if the command could not run."""
 _INTERRUPTED = 130
+_MODULES = {"bench": ".bench.command"}
 
 
 def _argument(parse: Callable[[str], Any], example: str) -> Callable[[str], Any]:
@@ -73,7 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if value:
             os.environ[variable] = value
     try:
-        result: Result = import_module(f".{arguments.command}", __package__).run(arguments)
+        result: Result = import_module(_MODULES.get(arguments.command, f".{arguments.command}"), __package__).run(
+            arguments
+        )
     except CheckpointError as error:
         print(f"lightning-async-ckpt {arguments.command}: {error}", file=sys.stderr)
         if arguments.json:

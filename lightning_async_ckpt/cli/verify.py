@@ -5,9 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from .. import catalog
 from ..errors import CorruptCheckpointError, NoCheckpointError, NotFoundError, ObjectChangedError
-from ..restore.files import Progress, verify_archive, verify_bytes
+from ..format import catalog
+from ..format.styles import is_stamped
+from ..format.verify import Progress, verify_archive, verify_bytes
 from ..settings import Settings
 from ..storage import urls
 from ..storage.base import Store
@@ -54,7 +55,7 @@ def _checks(store: Store, found: catalog.Checkpoint, concurrency: int, tick: Pro
         ]
     archives = [file.url for file in found.files if found.kind == "file" or file.url.endswith(catalog.SUFFIXES)]
     checks: list[Callable[[], object]] = [partial(verify_archive, store, url, concurrency, tick) for url in archives]
-    return [*checks, lambda: found.kind != "dcp"]
+    return [*checks, lambda: all(is_stamped(file.url) for file in found.files)]
 
 
 def _judge(store: Store, found: catalog.Checkpoint, results: list[Callable[[], object]]) -> tuple[str, str | None]:

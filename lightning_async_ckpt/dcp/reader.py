@@ -2,24 +2,27 @@
 
 import io
 import pickle
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException, LoadPlan, LoadPlanner, Metadata, ReadItem, StorageReader
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from ..archive.directory import read_directory
-from ..catalog import Checkpoint
+from .._util.units import MIB
 from ..errors import CheckpointError, CorruptCheckpointError
+from ..format.catalog import Checkpoint
+from ..format.directory import read_directory
+from ..format.ranges import read_records
+from ..format.styles import DCP_METADATA
 from ..restore.loader import load_from
-from ..restore.ranges import read_records
-from ..sharded.layout import DCP_METADATA
+from ..restore.sources import Sources
 from ..storage import urls
-from ..storage.base import Reader, Store
-from ..units import MIB
+from ..storage.base import Reader
 
 _READ_AT_ONCE = 4 * MIB
 _ITEMS_AT_ONCE = 8
@@ -44,8 +47,8 @@ class _Window(Reader):
 
 
 class StoreReader(StorageReader):
-    def __init__(self, store: Store, checkpoint: Checkpoint, concurrency: int) -> None:
-        self._store, self._checkpoint, self._concurrency = store, checkpoint, concurrency
+    def __init__(self, sources: Sources, checkpoint: Checkpoint) -> None:
+        self._sources, self._store, self._checkpoint = sources, sources.store, checkpoint
         self._metadata: Metadata | None = None
 
     def read_metadata(self, *arguments: Any, **keywords: Any) -> Metadata:
@@ -61,31 +64,37 @@ class StoreReader(StorageReader):
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        places = self.read_metadata().storage_data
-        with ExitStack() as stack:
-            files = {}
-            for name in {places[item.storage_index].relative_path for item in plan.items}:
-                url = urls.join(self._checkpoint.url, name)
-                if not urls.is_safe_name(name) or not urls.is_inside(url, self._checkpoint.folder or ""):
-                    raise CorruptCheckpointError(f"{self._checkpoint.url} names a file outside its folder: {name!r}.")
-                files[name] = stack.enter_context(closing(self._store.open(url)))
-
-            def fetch(item: ReadItem) -> Any:
-                place = places[item.storage_index]
-                window = _Window(files[place.relative_path], place.offset, place.length)
-                if item.type != LoadItemType.BYTE_IO:
-                    return load_from(window, "cpu", True, max(1, self._concurrency // _ITEMS_AT_ONCE))
-                read_records(window, read_directory(window).records.values(), {}, 1)
-                return io.BytesIO(window.read(0, window.size))
-
-            pool = stack.enter_context(ThreadPoolExecutor(_ITEMS_AT_ONCE))
-            for start in range(0, len(plan.items), 4 * _ITEMS_AT_ONCE):  # in waves, which bounds the memory
-                wave = plan.items[start : start + 4 * _ITEMS_AT_ONCE]
-                for item, value in zip(wave, pool.map(fetch, wave), strict=True):
-                    _deliver(item, value, planner)
+        places, by_file = self.read_metadata().storage_data, defaultdict(list)
+        for item in plan.items:
+            by_file[places[item.storage_index].relative_path].append(item)
+        save_id = self._checkpoint.stamp.save_id if self._checkpoint.stamp else None
+        for name, items in by_file.items():
+            url = urls.join(self._checkpoint.url, name)
+            if not urls.is_safe_name(name) or not urls.is_inside(url, self._checkpoint.folder or ""):
+                raise CorruptCheckpointError(f"{self._checkpoint.url} names a file outside its folder: {name!r}.")
+            with closing(self._store.open(url)) as stored:
+                self._sources.read(stored, save_id, partial(self._read_items, items, planner))
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _read_items(self, items: list[ReadItem], planner: LoadPlanner, file: Reader) -> None:
+        places = self.read_metadata().storage_data
+        only_this = Sources(self._store, max(1, self._sources.concurrency // _ITEMS_AT_ONCE))
+
+        def fetch(item: ReadItem) -> Any:
+            place = places[item.storage_index]
+            window = _Window(file, place.offset, place.length)
+            if item.type != LoadItemType.BYTE_IO:
+                return load_from(only_this, window, "cpu", True)
+            read_records(window, read_directory(window).records.values(), {}, 1)
+            return io.BytesIO(window.read(0, window.size))
+
+        with ThreadPoolExecutor(_ITEMS_AT_ONCE) as pool:
+            for start in range(0, len(items), 4 * _ITEMS_AT_ONCE):  # in waves, which bounds the memory
+                wave = items[start : start + 4 * _ITEMS_AT_ONCE]
+                for item, value in zip(wave, pool.map(fetch, wave), strict=True):
+                    _deliver(item, value, planner)
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..catalog import Checkpoint
 from ..errors import CheckpointError, CorruptCheckpointError
+from ..format.catalog import Checkpoint
 from ..restore.lazy import LazyArchive
 from ..storage import urls
 from ..storage.base import Store

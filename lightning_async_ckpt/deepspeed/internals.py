@@ -1,14 +1,15 @@
 """Every use of DeepSpeed's private API. tests/programs/plain_deepspeed.py fails when one of them moves."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import torch
 
+from .._util.patching import shadowed
 from ..errors import CheckpointError
-from ..patching import shadowed
 
 # By exact class: subclasses (SuperOffload, ZenFlow) change their state during the backward pass.
 _MASTER_WEIGHTS = {
@@ -71,3 +72,21 @@ def gather_zero3_weights(engine: Any) -> Any:
 
 def universal_mode(engine: Any) -> AbstractContextManager[None]:
     return shadowed(engine._config, load_universal_checkpoint=True)
+
+
+def leaving_frozen_parameters_in_place(engine: Any) -> AbstractContextManager[None]:
+    """Stages 2 and 3 move each one to the CPU, on every rank, with a copy that blocks."""
+    original = engine._get_param_fragment_func
+
+    def fragment(parameter: Any) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(parameter, "ds_tensor", parameter)
+        is_quantized = tensor.dtype != parameter.dtype
+        return original(parameter) if is_quantized else tensor.detach()
+
+    return shadowed(engine, _get_param_fragment_func=fragment)
+
+
+def reading_full_weights_with(read: Callable[[], Any]) -> AbstractContextManager[None]:
+    """For stage 3 without optimizer state, DeepSpeed 0.18 opens every file by itself."""
+    module = import_module("deepspeed.runtime.engine")
+    return shadowed(module, get_fp32_state_dict_from_zero_checkpoint=lambda folder: read())

@@ -1,18 +1,23 @@
 """Overlapped checkpoints for a DeepSpeed engine without Lightning."""
 
+import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Literal
 
-from .. import ranks
+from .._util.patching import wrap
+from .._util.reporting import log
+from ..core.options import SaveOptions
+from ..core.saver import Saver
+from ..core.ticket import Ticket
 from ..errors import NoCheckpointError
-from ..patching import wrap
-from ..reporting import log
-from ..saver import Place, Saver
-from ..settings import Settings
-from ..snapshot.fence import Guard
-from ..snapshot.ownership import Ownership, Regions
-from ..ticket import Ticket
-from .engine import AttachedEngine
+from ..settings import Defer, Place, Settings, Size, keywords_among
+from ..training.ranks import Ranks
+from ..training.run import TrainingRun
+from . import internals
+from .format import DeepSpeedFormat
+
+_ATTACHED = "_async_checkpoints"
 
 
 def attach(
@@ -21,65 +26,82 @@ def attach(
     *,
     storage_options: Mapping[str, Any] | None = None,
     filesystem: Any = None,
-    **settings: Any,
+    memory_budget: Size | None = None,
+    when_full: Literal["wait", "supersede"] | None = None,
+    defer: Defer = "default",
+    on_error: Literal["raise", "warn"] | None = None,
+    consolidate: bool | None = None,
+    part_size: Size | None = None,
+    concurrency: int | None = None,
+    bandwidth: Size | None = None,
+    reuse: bool | None = None,
+    retry_timeout: float | None = None,
+    commit_timeout: float | None = None,
+    grace: float | None = None,
+    spill_dir: Place | None = None,
+    spill_limit: Size | None = None,
+    device_clone: bool | None = None,
+    **unknown: Any,
 ) -> "EngineCheckpoints":
     """On every rank. Makes `engine.save_checkpoint` return at once, and both it and `load_checkpoint` take URLs.
 
-    If `url` is given, it is checked now, and not at the first save.
+    If `url` is given, it is checked now, and not at the first save. An earlier `attach` of this engine is closed.
     """
-    return EngineCheckpoints(
-        engine, Settings.read(url=url, storage_options=storage_options, filesystem=filesystem, **settings)
-    )
+    return EngineCheckpoints(engine, Settings.read(**keywords_among(locals())))
 
 
 class EngineCheckpoints:
     def __init__(self, engine: Any, settings: Settings) -> None:
+        internals.refuse_unsafe_config(internals.config_of(engine))
+        if earlier := vars(engine).get(_ATTACHED):
+            earlier.close()
         self.saver = saver = Saver(settings)
-        self._engine, self._attached, self._guard = engine, AttachedEngine.of(engine, saver), Guard(saver.fence)
-        ranks.join_run(saver)
+        self._engine, self._format = engine, DeepSpeedFormat(lambda: engine, engine.device)
+        self._run = run = TrainingRun(saver, Ranks.current(), self._format)
         if settings.url:
-            ranks.check_on_all(saver, saver.access.locate(settings.url))
-            saver.recover(settings.url)
-        saver.warm(settings.url or "/", self._attached.expected_size(), engine.device)
-        engine.save_checkpoint = self._save_checkpoint
-        wrap(engine, "load_checkpoint", self._load_checkpoint)
-        wrap(engine, "step", self._step)
+            run.prepare(saver.access.locate(settings.url))
+        run.start(engine.global_steps)
+        self._attachment = ExitStack()
+        self._attachment.callback(vars(engine).pop, _ATTACHED)
+        vars(engine)[_ATTACHED] = self
+        for name, wrapper in (("save_checkpoint", self._save), ("load_checkpoint", self._load), ("step", self._step)):
+            self._attachment.callback(wrap(engine, name, wrapper))
 
     def _step(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        self.saver.poll()
-        return original(*arguments, **keywords)
+        result = original(*arguments, **keywords)
+        self._run.step(self._engine.global_steps)
+        return result
 
-    def _save_checkpoint(
+    def _save(
         self,
+        original: Callable[..., Any],
         save_dir: Place,
         tag: Any = None,
         client_state: Mapping[str, Any] | None = None,
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        start = self._attached.collect(
-            save_dir,
-            tag,
-            save_latest,
-            client_state=client_state or {},
-            exclude_frozen_parameters=exclude_frozen_parameters,
-        )
-        optimizers, tensors = (
-            ([], []) if self.saver.settings.defer == "none" else self._attached.deferrable(self._guard)
-        )
-        start(Ownership(Regions(tensors)), self._engine.global_steps)
-        self._guard.arm(optimizers)
-        self.saver.poll()
+        run, options = self._run, self._options()
+        more = {"client_state": client_state or {}, "exclude_frozen_parameters": exclude_frozen_parameters}
+        run.save(self._format.collect(run.ranks, tag, save_latest, **more), save_dir, options)
+        run.ranks.barrier()
         return True
 
-    def _load_checkpoint(
+    def _options(self) -> SaveOptions:
+        return SaveOptions(self._engine.global_steps, barrier_follows=True, started=time.perf_counter())
+
+    def _load(
         self, original: Callable[..., Any], load_dir: Place, tag: Any = None, *rest: Any, **keywords: Any
     ) -> tuple[str | None, Any]:
-        ranks.together(self.wait)
-        url = self.saver.access.locate(load_dir)
+        run, url = self._run, self.saver.access.locate(load_dir)
+        run.drain()
         with_optimizer = keywords.get("load_optimizer_states", True) and not keywords.get("load_module_only")
+        wanted: dict[str, Any] = {"tag": None if tag is None else str(tag), "with_optimizer": with_optimizer}
         try:
-            with self._attached.restoring(url, None if tag is None else str(tag), with_optimizer) as folder:
+            with (
+                self.saver.waiting_for(f"{url} to load"),
+                self._format.restoring(run.saver, run.ranks, url, **wanted) as folder,
+            ):
                 path, client_state = original(folder, None, *rest, **keywords)
         except NoCheckpointError as error:
             if tag is not None:
@@ -90,15 +112,17 @@ class EngineCheckpoints:
 
     def save_consolidated(self, place: Place) -> Ticket | None:
         """On every rank. Saves the module's full state dict as one file; rank 0 gets the ticket."""
-        weights = self._attached.full_weights()
-        return self.saver.save(weights, place, step=self._engine.global_steps) if ranks.rank() == 0 else None
+        run, options, weights = self._run, self._options(), self._format.full_weights()
+        ticket = run.save_file(weights, place, options) if run.ranks.rank == 0 else None
+        run.ranks.barrier()
+        return ticket
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when all of this rank's saves are committed. Raises CheckpointError otherwise."""
-        self._guard.fence()
-        self.saver.wait(timeout, progress=ranks.rank() == 0)
+        self._run.guard.fence()
+        self.saver.wait(timeout, progress=self._run.ranks.rank == 0)
 
     def close(self) -> None:
-        """Wait, then end the uploader and free its memory. Exiting the process does the same."""
-        self._guard.fence()
-        self.saver.finish(progress=ranks.rank() == 0)
+        """Wait, end the uploader, free its memory, and give the engine its own methods back."""
+        self._attachment.close()
+        self._run.close()

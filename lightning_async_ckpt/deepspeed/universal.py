@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .. import ranks
-from ..catalog import Checkpoint
+from .._util.reporting import log
 from ..errors import CheckpointError
-from ..reporting import log
+from ..format.catalog import Checkpoint
+from ..format.styles import LIGHTNING_TAG
 from ..restore.files import download
-from ..sharded.layout import LIGHTNING_TAG
 from ..storage import urls
 from ..storage.base import Store
+from ..training.ranks import Ranks
 
 
 @contextmanager
-def converted(store: Store, checkpoint: Checkpoint, concurrency: int) -> Iterator[str]:
+def converted(ranks: Ranks, store: Store, checkpoint: Checkpoint, concurrency: int) -> Iterator[str]:
     """On every rank. Yields a local folder that holds the checkpoint in universal form."""
     root = Path(tempfile.gettempdir(), ranks.from_first(lambda: f"async-ckpt-{uuid.uuid4().hex}"))
     # One rank converts for all that see the same temporary directory: the one that makes the folder.

@@ -1,100 +1,111 @@
-"""The callback that tells the plugin what the Trainer is doing."""
+"""The callback that tells the training run what the Trainer is doing."""
 
-import sys
-from functools import cache
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 
-from .fit import Fit
-from .formats import is_a
-from .plugin import plugin_of
-
-
-def fit_of(trainer: Any) -> Fit | None:
-    io = plugin_of(trainer)
-    return io.fit if io else None
+from .._util.units import MIB
+from ..core.ticket import Ticket
+from ..training.ranks import Ranks
+from ..training.run import TrainingRun
+from ..training.state import TrainingState
+from .checkpoint_io import plugin_of, run_of
+from .classes import is_a, mix_in, unmix
+from .destination import redirect_folders
+from .model_checkpoint import ModelCheckpointMixin
+from .signals import EpochLoopMixin, stop_if_any_rank_has_heard
 
 
 class AsyncCheckpointCompanion(Callback):
-    """Added by itself, ahead of all other callbacks. It has no state."""
-
-    def __reduce__(self) -> Any:
-        return companion, ()
+    """Added by the plugin, ahead of all other callbacks. It has no state."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         io = plugin_of(trainer)
-        if io is None or stage != "fit":
+        if io is None:
             return
-        if is_a(trainer.strategy, "DeepSpeedStrategy"):
-            from ..deepspeed.internals import refuse_unsafe_config
-
-            refuse_unsafe_config(trainer.strategy.config)
-        io.fit = fit = Fit(io.saver, trainer)
-        places = [callback.dirpath for callback in trainer.callbacks if is_a(callback, "OnExceptionCheckpoint")]
-        for place in filter(None, [io.saver.settings.url, *places]):
-            fit.prepare(io.saver.access.locate(place))
+        for callback in trainer.callbacks:
+            if is_a(callback, "ModelCheckpoint"):
+                mix_in(callback, ModelCheckpointMixin)
+        saves = stage == "fit" and not trainer.fast_dev_run
+        if stage == "fit":
+            io.fit = run = TrainingRun(io.saver, Ranks.current(trainer.world_size), _training_state(trainer))
+            run.on_save_ended.append(partial(_log_figures, trainer))
+            places = [callback.dirpath for callback in trainer.callbacks if is_a(callback, "OnExceptionCheckpoint")]
+            for place in filter(None, [io.saver.settings.url, *places] if saves else ()):
+                run.prepare(io.saver.access.locate(place))
+        redirect_folders(io, trainer, may_claim=saves)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if fit := fit_of(trainer):
-            if is_a(trainer.strategy, "DeepSpeedStrategy"):
-                from .deepspeed_strategy import engine_of
+        if (run := run_of(trainer)) and not trainer.fast_dev_run:
+            run.start()
 
-                fit.engine = engine_of(trainer.strategy)
-            fit.warm()
+    def on_train_batch_start(self, trainer: Any, *arguments: Any) -> None:
+        if run := run_of(trainer):
+            run.names.refresh()
 
     def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
-        if fit := fit_of(trainer):
-            fit.saver.poll()
-            fit.warm()
+        if (run := run_of(trainer)) and not trainer.fast_dev_run:
+            run.step(trainer.global_step)
 
-    def _poll(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
-        if fit := fit_of(trainer):
-            fit.saver.poll()
-
-    on_validation_batch_end = _poll
+    def on_validation_batch_end(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        if run := run_of(trainer):
+            run.saver.poll()
+            run.names.refresh()
 
     def _fence_parameters(self, trainer: Any, pl_module: Any) -> None:
         # Weight averaging swaps parameters at these points.
-        if (fit := fit_of(trainer)) and fit.saver.settings.defer == "parameters":
-            fit.guard.fence()
+        if (run := run_of(trainer)) and run.saver.settings.defer == "parameters":
+            run.guard.fence()
 
     on_validation_start = on_validation_end = on_train_epoch_end = _fence_parameters
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if run := run_of(trainer):
+            run.resume_at(trainer.global_step)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if any(is_a(callback, "StochasticWeightAveraging") for callback in trainer.callbacks):
             self._fence_parameters(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        # Other callbacks' `on_train_end` often opens the best checkpoint.
-        if fit := fit_of(trainer):
-            fit.drain()
+        if run := run_of(trainer):
+            if isinstance(trainer.fit_loop.epoch_loop, EpochLoopMixin) and run.ranks.count > 1:
+                stop_if_any_rank_has_heard(trainer)  # since the last step began
+            run.drain()  # other callbacks' `on_train_end` often opens the best checkpoint
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        self.on_train_end(trainer, pl_module)
-        self.teardown(trainer, pl_module, "fit")
+        if run := run_of(trainer):
+            run.drain()
+        self._close(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(trainer)
+        for callback in trainer.callbacks:
+            unmix(callback)
+
+    def _close(self, trainer: Any) -> None:
         if (io := plugin_of(trainer)) and io.fit:
-            io.fit.guard.fence()
-            io.saver.finish()
+            io.fit.close(keep_warm=True)
             io.fit = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if fit := fit_of(trainer):
-            fit.exception = exception
+        if run := run_of(trainer):
+            run.exception = exception
 
 
-def companion() -> AsyncCheckpointCompanion:
-    """Also run by unpickling, which is how a spawned process gets the hooks."""
-    from .hooks import install
+def _training_state(trainer: Any) -> TrainingState:
+    if hasattr(trainer.strategy, "training_state"):
+        state: TrainingState = trainer.strategy.training_state()
+        return state
+    checkpointers = trainer.checkpoint_callbacks
+    weights_only = checkpointers and all(getattr(callback, "save_weights_only", False) for callback in checkpointers)
+    modules, optimizers = lambda: [trainer.lightning_module], lambda: trainer.optimizers
+    return TrainingState(modules, optimizers, trainer.strategy.root_device, saves_optimizers=not weights_only)
 
-    install()
-    other = sys.modules.get("pytorch_lightning")
-    return _also_a(other.Callback)() if other else AsyncCheckpointCompanion()
 
-
-@cache
-def _also_a(callback: type) -> type[AsyncCheckpointCompanion]:
-    """pytorch_lightning 2.5 takes only subclasses of its own Callback."""
-    return type(AsyncCheckpointCompanion.__name__, (AsyncCheckpointCompanion, callback), {})
+def _log_figures(trainer: Any, ticket: Ticket) -> None:
+    if ticket.state == "committed" and trainer.is_global_zero:
+        figures = {"size_mib": ticket.size / MIB, "pause_s": ticket.pause, "upload_mib_per_s": ticket.speed / MIB}
+        for logger in trainer.loggers:
+            logger.log_metrics({f"checkpoint/{name}": value for name, value in figures.items()}, step=ticket.step)

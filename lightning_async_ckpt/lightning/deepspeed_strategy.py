@@ -1,73 +1,98 @@
-"""Route `DeepSpeedStrategy`, which never calls a `CheckpointIO`, through the plugin."""
+"""Mixed into a `DeepSpeedStrategy`."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import catalog, ranks
-from ..patching import shadowed
-from ..reporting import log
-from .plugin import AsyncS3CheckpointIO, plugin_of
+from .._util.patching import shadowed
+from .._util.reporting import log
+from ..format import catalog
+from ..training.ranks import Ranks
+from .checkpoint_io import PluginBase, plugin_of
+from .classes import Mixin
 
 if TYPE_CHECKING:
-    from ..deepspeed.engine import AttachedEngine
-
-Original = Callable[..., Any]
+    from ..deepspeed.format import DeepSpeedFormat
 
 
-def engine_of(strategy: Any) -> "AttachedEngine":
-    from ..deepspeed.engine import AttachedEngine
-
-    io = plugin_of(strategy)
-    assert io
-    return AttachedEngine.of(strategy.deepspeed_engine, io.saver)
+def saves_as_stock(io: PluginBase, path: Any) -> bool:
+    """Under the variable, a local save that blocks anyway. Its folder may not be shared between nodes."""
+    return io.toggled and not io.overlaps(path) and ":/" not in str(path) and not io.options.author
 
 
-def saves_as_stock(io: AsyncS3CheckpointIO, path: Any) -> bool:
-    """Under the toggle, a script's own local save blocks anyway, and its folder may not be shared between nodes."""
-    return io.toggled and not io.overlaps(path) and ":/" not in str(path)
+class DeepSpeedMixin(Mixin):
+    deepspeed_engine: Any
+    lightning_module: Any
+    config: Any
+    root_device: torch.device
+    is_global_zero: bool
+    zero_stage_3: bool
+
+    def training_state(self) -> "DeepSpeedFormat":
+        from ..deepspeed.format import DeepSpeedFormat
+        from ..deepspeed.internals import refuse_unsafe_config
+
+        refuse_unsafe_config(self.config)
+        io = plugin_of(self)
+        return DeepSpeedFormat(lambda: self.deepspeed_engine, self.root_device, bool(io and io.consolidates))
+
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        io = plugin_of(self)
+        if io and io.consolidates:
+            weights = self.training_state().full_weights()
+            if self.is_global_zero:
+                kept = {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
+                io.save_checkpoint(kept | {"state_dict": weights}, filepath, storage_options)
+        elif io is None or saves_as_stock(io, filepath):
+            self.stock.save_checkpoint(checkpoint, filepath, storage_options)
+        else:
+            # Lightning decides the path and what to pass the engine, which then gets no call of its own.
+            calls: list[tuple[Any, Any]] = []
+            with shadowed(
+                self.deepspeed_engine, save_checkpoint=lambda path, **keywords: calls.append((path, keywords))
+            ):
+                self.stock.save_checkpoint(checkpoint, filepath, storage_options)
+            ((path, keywords),) = calls
+            options = io.options_for(path, checkpoint)
+            with io.training_run(Ranks.current(), self.training_state) as run:
+                io.hand_over(run, self.training_state().collect(run.ranks, **keywords), path, options)
+
+    def load_checkpoint(self, checkpoint_path: Any, *rest: Any, **keywords: Any) -> Any:
+        io, ranks = plugin_of(self), Ranks.current()
+        if io is None:
+            return self.stock.load_checkpoint(checkpoint_path, *rest, **keywords)
+        url = ranks.together(lambda: io.locate_for_loading(checkpoint_path))
+        if ranks.from_first(lambda: io.saver.store(url).stat(url) is not None):
+            # Lightning passes no `weights_only` here, and loads DeepSpeed's own files without that restriction too.
+            return ranks.together(lambda: io.load_checkpoint(url, weights_only=keywords.get("weights_only") or False))
+        is_fitting = self.lightning_module.trainer.state.fn == "fit"
+        if self.zero_stage_3 and not is_fitting:
+            return _load_for_inference(io, ranks, self.lightning_module, url)
+        restoring = self.training_state().restoring(io.saver, ranks, url, with_optimizer=is_fitting)
+        with restoring as folder, shadowed(self, load_full_weights=False):
+            return self.stock.load_checkpoint(folder, *rest, **keywords)
+
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        if plugin_of(self) is None:
+            self.stock.load_model_state_dict(checkpoint, strict)
+            return
+        if "state_dict" not in checkpoint:  # sharded, and loaded by DeepSpeed already
+            return
+        module, weights = self.lightning_module, checkpoint["state_dict"]
+        if self.zero_stage_3:
+            self.stock._restore_zero_state(checkpoint, strict=strict)
+            for name, buffer in module.named_buffers():  # which that gives to rank 0 only
+                if name in weights:
+                    buffer.copy_(weights[name])
+        else:
+            module.load_state_dict(weights, strict=strict)
+        if module.trainer.state.fn == "fit":
+            self.training_state().adopt_module_weights()
+            if self.is_global_zero:
+                log.warning("A consolidated checkpoint has no optimizer state, so the optimizer starts afresh.")
 
 
-def save_checkpoint(
-    original: Original, strategy: Any, checkpoint: Any, filepath: Any, storage_options: Any = None
-) -> None:
-    io = plugin_of(strategy)
-    if io and io.consolidates:
-        weights = engine_of(strategy).full_weights()
-        if strategy.is_global_zero:
-            kept = {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
-            io.save_checkpoint(kept | {"state_dict": weights}, filepath, storage_options)
-    elif io is None or saves_as_stock(io, filepath):
-        original(strategy, checkpoint, filepath, storage_options)
-    else:
-        engine = engine_of(strategy)
-        if io.fit is None:
-            ranks.join_run(io.saver)
-
-        def save(path: Any, **keywords: Any) -> None:
-            io.submit(path, engine.collect(path, **keywords), checkpoint.get("global_step"))
-
-        with shadowed(strategy.deepspeed_engine, save_checkpoint=save):
-            original(strategy, checkpoint, filepath, storage_options)
-
-
-def load_checkpoint(original: Original, strategy: Any, path: Any, *rest: Any, **keywords: Any) -> Any:
-    io = plugin_of(strategy)
-    if io is None:
-        return original(strategy, path, *rest, **keywords)
-    url = ranks.together(lambda: io.locate_for_loading(path))
-    if ranks.from_first(lambda: io.saver.store(url).stat(url) is not None):
-        # Lightning passes no `weights_only` here, and loads DeepSpeed's own files without that restriction too.
-        return ranks.together(lambda: io.load_checkpoint(url, weights_only=keywords.get("weights_only") or False))
-    is_fitting = strategy.lightning_module.trainer.state.fn == "fit"
-    if strategy.zero_stage_3 and not is_fitting:
-        return _load_for_inference(io, strategy.lightning_module, url)
-    with engine_of(strategy).restoring(url, None, is_fitting) as folder, shadowed(strategy, load_full_weights=False):
-        return original(strategy, folder, *rest, **keywords)
-
-
-def _load_for_inference(io: AsyncS3CheckpointIO, module: Any, url: str) -> Any:
+def _load_for_inference(io: PluginBase, ranks: Ranks, module: Any, url: str) -> Any:
     """ZeRO-3 keeps its weights in the optimizer's files, and an engine without an optimizer cannot read those."""
     from ..deepspeed.consolidate import consolidate
 
@@ -81,25 +106,3 @@ def _load_for_inference(io: AsyncS3CheckpointIO, module: Any, url: str) -> Any:
 
     client_state, buffers = ranks.from_first(read)  # parameters reach the other ranks as they are partitioned
     return client_state | {"state_dict": weights or buffers}
-
-
-def load_model_state_dict(original: Original, strategy: Any, checkpoint: Any, strict: bool = True) -> None:
-    if plugin_of(strategy) is None:
-        original(strategy, checkpoint, strict)
-        return
-    if "state_dict" not in checkpoint:  # sharded, and loaded by DeepSpeed already
-        return
-    from .hooks import restore_zero_state
-
-    module, weights = strategy.lightning_module, checkpoint["state_dict"]
-    if strategy.zero_stage_3:
-        restore_zero_state(strategy, checkpoint, strict)
-        for name, buffer in module.named_buffers():  # which that gives to rank 0 only
-            if name in weights:
-                buffer.copy_(weights[name])
-    else:
-        module.load_state_dict(weights, strict=strict)
-    if module.trainer.state.fn == "fit":
-        engine_of(strategy).adopt_module_weights()
-        if strategy.is_global_zero:
-            log.warning("A consolidated checkpoint has no optimizer state, so the optimizer starts afresh.")

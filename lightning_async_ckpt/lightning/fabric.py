@@ -1,46 +1,98 @@
-"""`Fabric.save` overlaps too. Its saves are waited for by `load`, at the end of `launch`, and at exit."""
+"""Mixed into a Fabric that has the plugin. Its saves are waited for by `load`, at the end of `launch`, and at exit."""
 
 import warnings
-from collections.abc import Callable
+import weakref
 from typing import Any
 
-from .. import ranks
-from .plugin import plugin_of
+import torch
 
-Original = Callable[..., Any]
-
-
-def save(original: Original, fabric: Any, *arguments: Any, **keywords: Any) -> None:
-    io = plugin_of(fabric)
-    if io is None:
-        original(fabric, *arguments, **keywords)
-        return
-    earlier = io.last_ticket
-    with io.overlapped():
-        original(fabric, *arguments, **keywords)
-    if fabric.is_global_zero and io.last_ticket is earlier:
-        warnings.warn(
-            f"Fabric's {type(fabric.strategy).__name__} saves without AsyncS3CheckpointIO, so the save blocked and "
-            "went to a local path. Use the Trainer, or lightning_async_ckpt.deepspeed.attach on the engine.",
-            stacklevel=3,
-        )
+from .._util.patching import shadowed
+from ..training.fence import Guard
+from ..training.ranks import Ranks
+from ..training.run import TrainingRun
+from ..training.state import TrainingState
+from .checkpoint_io import PluginBase, plugin_of
+from .classes import Mixin, is_a, mixed_class
 
 
-def load(original: Original, fabric: Any, *arguments: Any, **keywords: Any) -> Any:
-    if io := plugin_of(fabric):
-        ranks.together(io.wait)  # only rank 0 knows what is still uploading
-    return original(fabric, *arguments, **keywords)
+class _FabricState(TrainingState):
+    """What has been through `setup`."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(lambda: self._alive(torch.nn.Module), lambda: self._alive(torch.optim.Optimizer), device)
+        self.things: list[weakref.ref[Any]] = []
+        self.steps = 0
+
+    def _alive(self, kind: type) -> list[Any]:
+        return [thing for reference in self.things if isinstance(thing := reference(), kind)]
+
+    def watch(self, guard: Guard) -> None:
+        """A script's own loop may change any tensor at any time, so nothing is deferred."""
 
 
-def backward(original: Original, fabric: Any, *arguments: Any, **keywords: Any) -> None:
-    if io := plugin_of(fabric):
-        io.saver.poll()
-    original(fabric, *arguments, **keywords)
+def _blank(kind: type) -> Any:
+    return object.__new__(mixed_class(kind, FabricMixin))
 
 
-def run_launched(original: Original, fabric: Any, *arguments: Any, **keywords: Any) -> Any:
-    io = plugin_of(fabric)
-    if io is None:
-        return original(fabric, *arguments, **keywords)
-    with io.saver:  # a spawned process runs no exit handlers
-        return original(fabric, *arguments, **keywords)
+class FabricMixin(Mixin):
+    strategy: Any
+    device: torch.device
+    world_size: int
+    is_global_zero: bool
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, *super().__reduce_ex__(protocol)[1:]  # a spawned process has no other chance to attach
+
+    @property
+    def _plugin(self) -> PluginBase:
+        return plugin_of(self)  # type: ignore[return-value]
+
+    def _run(self) -> TrainingRun:
+        io = self._plugin
+        if io.fabric_run is None:
+            io.fabric_run = TrainingRun(io.saver, Ranks.current(self.world_size), _FabricState(self.device))
+        return io.fabric_run
+
+    def _note(self, result: Any) -> Any:
+        run: Any = self._run()
+        run.state.things += map(weakref.ref, result if isinstance(result, tuple) else [result])
+        if not is_a(self.strategy, "DeepSpeedStrategy"):
+            run.start(run.state.steps)
+        return result
+
+    def setup(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._note(self.stock.setup(*arguments, **keywords))
+
+    def setup_module(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._note(self.stock.setup_module(*arguments, **keywords))
+
+    def setup_optimizers(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._note(self.stock.setup_optimizers(*arguments, **keywords))
+
+    def backward(self, *arguments: Any, **keywords: Any) -> None:
+        self.stock.backward(*arguments, **keywords)
+        run: Any = self._run()
+        run.state.steps += any(optimizer.state for optimizer in run.state.optimizers())
+        run.step(run.state.steps)
+
+    def save(self, *arguments: Any, **keywords: Any) -> None:
+        ranks = self._run().ranks
+        # In place of Fabric's barrier, which would time out behind a slow save.
+        barrier = {"barrier": lambda name=None: ranks.barrier()} if ranks.count > 1 else {}
+        with self._plugin.saving(overlap=True, barrier_follows=True) as tickets, shadowed(self, **barrier):
+            self.stock.save(*arguments, **keywords)
+        if self.is_global_zero and not tickets:
+            warnings.warn(
+                f"Fabric's {type(self.strategy).__name__} saves without AsyncS3CheckpointIO, so the save blocked and "
+                "went to a local path. Use the Trainer, or lightning_async_ckpt.deepspeed.attach on the engine.",
+                stacklevel=2,
+            )
+
+    def load(self, *arguments: Any, **keywords: Any) -> Any:
+        self._run().drain()  # only rank 0 knows what is still uploading
+        return self.stock.load(*arguments, **keywords)
+
+    def _wrap_with_setup(self, to_run: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._plugin.fabric_run = None  # one from before the launch knows nothing of the ranks
+        with self._plugin.saver:  # a spawned process runs no exit handlers
+            return self.stock._wrap_with_setup(to_run, *arguments, **keywords)

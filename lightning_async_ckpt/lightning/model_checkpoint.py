@@ -1,189 +1,199 @@
-"""Every use of ModelCheckpoint's private API. tests/lightning/test_hooks.py fails when one of them moves."""
+"""Mixed into each ModelCheckpoint of a Trainer that has the plugin."""
 
 import copy
-import os
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
-from .. import ranks
-from ..patching import shadowed, wrap
-from ..reporting import log
+from .._util.patching import shadowed
+from .._util.reporting import log
+from ..core.saver import Saver
+from ..core.ticket import Ticket
 from ..storage import urls
-from ..ticket import Ticket
-from .companion import fit_of
-from .fit import Fit
-from .formats import is_a
-from .plugin import AsyncS3CheckpointIO, plugin_of
-
-Original = Callable[..., Any]
-_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
-
-
-def install(model_checkpoint: type) -> None:
-    wrap(model_checkpoint, "setup", _setup)
-    wrap(model_checkpoint, "file_exists", _file_exists)
-    wrap(model_checkpoint, "_save_checkpoint", _save_checkpoint)
-    wrap(model_checkpoint, "_save_last_checkpoint", _save_last_checkpoint)
-    wrap(model_checkpoint, "_link_checkpoint", _link_checkpoint)
-    wrap(model_checkpoint, "_should_remove_checkpoint", _should_remove_checkpoint)
-    for hook in ("on_train_batch_end", "on_train_epoch_end", "on_validation_end"):
-        wrap(model_checkpoint, hook, _saving_hook)
+from ..training.folders import NotSharedError
+from ..training.run import TrainingRun
+from . import readers
+from .checkpoint_io import PluginBase, plugin_of, run_of
+from .classes import Mixin, implements, is_a, is_library
+from .destination import destination
+from .last import author_of, depth_of, last_files
 
 
-def _overrides(thing: Any, method: str) -> bool:
-    owner = next(kind for kind in type(thing).__mro__ if method in vars(kind))
-    return method in vars(thing) or owner.__name__ not in ("Callback", "CheckpointHooks", "Logger")
+class ModelCheckpointMixin(Mixin):
+    unpickled = ("_saver", "_link_hold")
+    _link_hold: int | None = None
 
+    best_model_path, kth_best_model_path = readers.AwaitedPaths(), readers.AwaitedPaths()
+    last_model_path, best_k_models, dirpath = readers.AwaitedPaths(), readers.AwaitedPaths(), readers.AwaitedPaths()
+    save_top_k: int
+    save_last: Any
+    monitor: str | None
 
-def _setup(original: Original, callback: Any, trainer: Any, pl_module: Any, stage: str) -> None:
-    io = plugin_of(trainer)
-    if io is None:
-        original(callback, trainer, pl_module, stage)
-        return
-    unnamed, target = callback.dirpath is None, _destination(io, callback, trainer)
-    if target:
-        callback.dirpath = "."
-    # Stock set-up would list the folder with default credentials, and refuse links on a store.
-    with shadowed(callback, save_top_k=0, save_last=True):
-        original(callback, trainer, pl_module, stage)
-    if target or urls.scheme(str(callback.dirpath)):
-        callback.dirpath = trainer.strategy.broadcast(target or str(callback.dirpath))
-    folder = io.saver.access.locate(callback.dirpath)
-    callback._fs = io.saver.access.filesystem(folder)
-    fit = io.fit
-    if fit is None or not (callback.save_top_k or callback.save_last):
-        return
-    try:
-        fit.prepare(folder)
-    except ranks.NotSharedError as error:
-        if not (unnamed and any(is_a(other, "RayAsyncReportCallback") for other in trainer.callbacks)):
-            raise
-        log.warning("%s Lightning's default ModelCheckpoint is turned off; Ray's checkpoints are unaffected.", error)
-        callback.save_top_k, callback.save_last = 0, False
-        return
-    depth = (callback.filename or "").count("/")
-    if trainer.is_global_zero and fit.names.survey(folder, depth) and callback.save_top_k:
-        warnings.warn(f"Checkpoint directory {callback.dirpath} exists and is not empty.", stacklevel=1)
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        io = plugin_of(trainer)
+        if io is None:
+            self.stock.setup(trainer, pl_module, stage)
+            return
+        self._saver: Saver = io.saver
+        unnamed, target = self.dirpath is None, destination(io, self, trainer)
+        if target:
+            self.dirpath = "."
+        # Stock set-up would list the folder with default credentials, and refuse links on a store.
+        with shadowed(self, save_top_k=0, save_last=True):
+            self.stock.setup(trainer, pl_module, stage)
+        if target or urls.scheme(str(self.dirpath)):
+            self.dirpath = trainer.strategy.broadcast(target or str(self.dirpath))
+        folder = io.saver.access.locate(self.dirpath)
+        self._fs = io.saver.access.filesystem(folder)
+        run = io.fit
+        if run is None or trainer.fast_dev_run or not (self.save_top_k or self.save_last):
+            return
+        try:
+            run.prepare(folder)
+        except NotSharedError as error:
+            if not (unnamed and any(hasattr(other, "make_plugin") for other in trainer.callbacks)):
+                raise
+            log.warning(
+                "%s Lightning's default ModelCheckpoint is turned off; other checkpoints are unaffected.", error
+            )
+            self.save_top_k, self.save_last = 0, False
+            return
+        if trainer.is_global_zero and run.names.survey(folder, depth_of(self)) and self.save_top_k:
+            warnings.warn(f"Checkpoint directory {self.dirpath} exists and is not empty.", stacklevel=1)
 
+    def file_exists(self, filepath: Any, trainer: Any) -> bool:
+        run = run_of(trainer)
+        if run is None:
+            return bool(self.stock.file_exists(filepath, trainer))
+        exists = trainer.is_global_zero and run.saver.access.locate(filepath) in run.names
+        return bool(trainer.strategy.reduce_boolean_decision(exists, all=False))
 
-def _destination(io: AsyncS3CheckpointIO, callback: Any, trainer: Any) -> str | None:
-    """Where the callback writes, unless that is a local folder that stock Lightning chooses or the script named."""
-    url, named = io.saver.settings.url, callback.dirpath and str(callback.dirpath)
-    if named and urls.scheme(urls.canonical(named)):
-        return named
-    if url is None or (named and not io.toggled):
-        return None
-    url = io.saver.access.locate(url)
-    if named and not io.redirects:
-        # The script's folders keep their places relative to each other.
-        folders = [urls.canonical(cb.dirpath) for cb in trainer.callbacks if is_a(cb, "ModelCheckpoint") and cb.dirpath]
-        io.redirects[os.path.commonpath([folder for folder in folders if not urls.scheme(folder)])] = url
-    return io.redirected(named) if named else url
+    def on_train_batch_end(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        with self._saving_hook(trainer):
+            self.stock.on_train_batch_end(trainer, *arguments, **keywords)
 
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        with self._saving_hook(trainer):
+            self.stock.on_train_epoch_end(trainer, pl_module)
 
-def _file_exists(original: Original, callback: Any, filepath: Any, trainer: Any) -> bool:
-    fit = fit_of(trainer)
-    if fit is None:
-        return bool(original(callback, filepath, trainer))
-    exists = trainer.is_global_zero and fit.saver.access.locate(filepath) in fit.names
-    return bool(trainer.strategy.reduce_boolean_decision(exists, all=False))
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        with self._saving_hook(trainer):
+            self.stock.on_validation_end(trainer, pl_module)
 
+    @contextmanager
+    def _saving_hook(self, trainer: Any) -> Iterator[None]:
+        """Between the saves of consecutive stock callbacks no code of the user's runs, so they can share one copy."""
+        run, keep_sharing = run_of(trainer), False
+        try:
+            if run and _is_stock(self) and saving_changes_nothing(trainer):
+                run.share_copies()
+            yield
+            following = [after for before, after in pairwise(trainer.callbacks) if before is self]
+            keep_sharing = any(map(_is_stock, following)) and trainer.lightning_module.automatic_optimization
+        finally:
+            if run:
+                self._release_link_hold(run)
+                if not keep_sharing:
+                    run.stop_sharing()
 
-def _saving_hook(original: Original, callback: Any, trainer: Any, *arguments: Any, **keywords: Any) -> None:
-    """Between the saves of consecutive stock callbacks no code of the user's runs, so they can share one copy."""
-    fit = fit_of(trainer)
-    if fit is None:
-        original(callback, trainer, *arguments, **keywords)
-        return
-    keep_open = False
-    try:
-        if _is_stock(callback) and not fit.is_unchanged and _saving_changes_nothing(trainer):
-            fit.assume_unchanged()
-        original(callback, trainer, *arguments, **keywords)
-        following = [after for before, after in pairwise(trainer.callbacks) if before is callback]
-        keep_open = any(map(_is_stock, following)) and trainer.lightning_module.automatic_optimization
-    finally:
-        if not keep_open:
-            fit.unchanged.close()
-        fit.release_removals()
+    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
+        io = plugin_of(trainer)
+        if not (io and io.fit):
+            self.stock._save_checkpoint(trainer, filepath)
+            return
+        run, url = io.fit, io.saver.access.locate(filepath)
+        listeners = [logger for logger in trainer.loggers if implements(logger, "after_save_checkpoint")]
+        if self.save_last == "link" and self._link_hold is None:
+            self._link_hold = io.saver.operations.ledger.hold()  # the link still shows the checkpoint that goes next
+        # Only with one place on the list does each checkpoint remove the one before it.
+        is_replaced = _is_stock(self) and self.save_top_k == 1 and filepath != self.last_model_path
+        is_new = vars(self)["_enable_version_counter"] and trainer.is_global_zero and url not in run.names
+        with ExitStack() as stack:
+            options = {"series": str(id(self)) if is_replaced else None, "author": author_of(self)}
+            is_new = is_new and not run.names.is_own(url)
+            tickets = stack.enter_context(
+                io.saving(overlap=self._overlaps(io, trainer, url), name_was_free=is_new, **options)
+            )
+            for logger in listeners:
+                stack.enter_context(shadowed(logger, after_save_checkpoint=lambda callback: None))
+            self.stock._save_checkpoint(trainer, filepath)
+        if listeners and trainer.is_global_zero:
+            _notify_on_commit(run, tickets[-1] if tickets else None, self, listeners)
+
+    def _overlaps(self, io: PluginBase, trainer: Any, url: str) -> bool:
+        if not io.toggled:
+            return True
+        if not _is_stock(self):  # it may open the file next
+            return False
+        if urls.scheme(url):
+            return True
+        readers.make_opens_wait(io.saver)
+        return not readers.runs_code_between_steps(trainer)
+
+    def _save_last_checkpoint(self, trainer: Any, *arguments: Any) -> None:
+        self.stock._save_last_checkpoint(trainer, *arguments)
+        if run := run_of(trainer):
+            self._release_link_hold(run)
+
+    def _release_link_hold(self, run: TrainingRun) -> None:
+        if self._link_hold is not None:
+            hold, self._link_hold = self._link_hold, None
+            run.saver.operations.release(hold, after_last_write=True)
+
+    def _link_checkpoint(self, trainer: Any, filepath: str, linkpath: str) -> None:
+        run = run_of(trainer)
+        if run is None:
+            self.stock._link_checkpoint(trainer, filepath, linkpath)
+        elif trainer.is_global_zero:
+            run.link(*map(run.saver.access.locate, (filepath, linkpath)))
+            io = plugin_of(trainer)
+            if io and not self._overlaps(io, trainer, run.saver.access.locate(linkpath)):
+                run.saver.settle(linkpath)
+
+    def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
+        self.stock._remove_checkpoint(trainer, filepath)
+        io = plugin_of(trainer)
+        if io and io.fit and not self._overlaps(io, trainer, io.saver.access.locate(filepath)):
+            io.saver.settle(filepath)
+
+    def _should_remove_checkpoint(self, trainer: Any, previous: str, current: str) -> bool:
+        io = plugin_of(trainer)
+        if io is None or not urls.scheme(previous):
+            return bool(self.stock._should_remove_checkpoint(trainer, previous, current))
+        # Stock Lightning applies these rules to local paths only.
+        locate = io.saver.access.locate
+        kept = {locate(current), trainer.ckpt_path and io.redirected(trainer.ckpt_path)}
+        return locate(previous) not in kept and urls.is_inside(locate(previous), locate(self.dirpath))
+
+    def _find_last_checkpoints(self, trainer: Any) -> set[str]:
+        io = plugin_of(trainer)
+        return last_files(io.saver, self) if io and self.dirpath else self.stock._find_last_checkpoints(trainer)
 
 
 def _is_stock(callback: Any) -> bool:
-    return type(callback).__name__ == "ModelCheckpoint" and type(callback).__module__.startswith(_LIGHTNING)
+    return is_a(callback, "ModelCheckpoint") and is_library(type(callback).__module__)
 
 
-def _saving_changes_nothing(trainer: Any) -> bool:
-    return not any(_overrides(thing, "on_save_checkpoint") for thing in (trainer.lightning_module, *trainer.callbacks))
+def saving_changes_nothing(trainer: Any) -> bool:
+    others = (callback for callback in trainer.callbacks if not getattr(callback, "only_adds_to_checkpoints", False))
+    return not any(implements(thing, "on_save_checkpoint") for thing in (trainer.lightning_module, *others))
 
 
-def _save_checkpoint(original: Original, callback: Any, trainer: Any, filepath: str) -> None:
-    io = plugin_of(trainer)
-    if not (io and io.fit):
-        original(callback, trainer, filepath)
-        return
-    fit, earlier = io.fit, io.last_ticket
-    listeners = [logger for logger in trainer.loggers if _overrides(logger, "after_save_checkpoint")]
-    # One of several best checkpoints is not replaced by the next one, so it must not be superseded.
-    is_last, is_ranked = filepath == callback.last_model_path, callback.monitor and callback.save_top_k != 1
-    fit.series = filepath if is_last or is_ranked else str(id(callback))
-    if callback.save_last == "link" and fit.held_removals is None:
-        fit.held_removals = []  # the link still points at the checkpoint that goes next
-    try:
-        with ExitStack() as stack:
-            # A subclass under the toggle may open the file next.
-            if _is_stock(callback) or not io.toggled:
-                stack.enter_context(io.overlapped())
-            for logger in listeners:
-                stack.enter_context(shadowed(logger, after_save_checkpoint=lambda callback: None))
-            original(callback, trainer, filepath)
-    finally:
-        fit.series = None
-    if listeners and trainer.is_global_zero:
-        _notify_on_commit(fit, io.last_ticket if io.last_ticket is not earlier else None, callback, listeners)
-
-
-def _notify_on_commit(fit: Fit, ticket: Ticket | None, callback: Any, loggers: list[Any]) -> None:
-    as_it_was = copy.copy(callback)
+def _notify_on_commit(run: TrainingRun, ticket: Ticket | None, callback: Any, loggers: list[Any]) -> None:
+    as_it_was, operations = copy.copy(callback), run.saver.operations
     as_it_was.best_k_models = dict(callback.best_k_models)
+    hold = operations.ledger.hold()  # a logger may upload any file that the callback knows now
 
     def notify(ended: Ticket | None) -> None:
-        if ended is None or ended.state == "committed":
-            for logger in loggers:
+        try:
+            for logger in loggers if ended is None or ended.state == "committed" else ():
                 logger.after_save_checkpoint(as_it_was)
+        finally:
+            operations.release(hold)
 
     if ticket and ticket.callbacks:
         ticket.callbacks.append(notify)
-        fit.notifying = ticket
     else:
         notify(ticket)
-
-
-def _save_last_checkpoint(original: Original, callback: Any, trainer: Any, *arguments: Any) -> None:
-    original(callback, trainer, *arguments)
-    if fit := fit_of(trainer):
-        fit.release_removals()
-
-
-def _link_checkpoint(original: Original, trainer: Any, filepath: str, linkpath: str) -> None:
-    fit = fit_of(trainer)
-    if fit is None:
-        original(trainer, filepath, linkpath)
-        return
-    source, link = map(fit.saver.access.locate, (filepath, linkpath))
-    # On a store a link is a copy, which is not worth making twice.
-    if trainer.is_global_zero and source != link and fit.last_link != (source, link, fit.saver.latest_op(source)):
-        fit.last_link = (source, link, fit.saver.latest_op(source))
-        fit.names.add(fit.saver.link(source, link).url)
-
-
-def _should_remove_checkpoint(original: Original, callback: Any, trainer: Any, previous: str, current: str) -> bool:
-    io = plugin_of(trainer)
-    if io is None or not urls.scheme(previous):
-        return bool(original(callback, trainer, previous, current))
-    # Stock Lightning applies these rules to local paths only.
-    locate = io.saver.access.locate
-    kept = {locate(current), trainer.ckpt_path and io.redirected(trainer.ckpt_path)}
-    return locate(previous) not in kept and urls.is_inside(locate(previous), locate(callback.dirpath))

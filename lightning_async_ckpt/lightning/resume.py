@@ -1,44 +1,100 @@
-"""`ckpt_path="last"`, on any store."""
+"""Mixed into the checkpoint connector of a Trainer that has the plugin."""
 
-import re
+from collections.abc import Iterator
 from typing import Any
 
-from .. import catalog
+from lightning.fabric.plugins.environments import SLURMEnvironment
+
+from .._util.reporting import log
 from ..errors import CorruptCheckpointError
-from ..reporting import log
-from ..saver import Saver
-from ..storage import urls
-from .formats import is_a
+from ..training.ranks import Ranks
+from . import last
+from .checkpoint_io import PluginBase, plugin_of
+from .classes import Mixin, is_a
 
 
-def find_last(saver: Saver, trainer: Any) -> list[str]:
-    """What to try, in order: the newest "last" checkpoint, then, in case it is bad, all others from new to old."""
-    lasts: set[str] = set()
-    others: set[str] = set()
-    for callback in trainer.checkpoint_callbacks:
-        if is_a(callback, "OnExceptionCheckpoint"):
-            lasts.add(saver.access.locate(callback.ckpt_path))
-        elif is_a(callback, "ModelCheckpoint"):
-            folder = saver.access.locate(callback.dirpath)
-            for entry in saver.store(folder).children(folder):
-                if entry.url.endswith(callback.FILE_EXTENSION):
-                    is_last = re.match(callback.CHECKPOINT_NAME_LAST, urls.name(entry.url))
-                    (lasts if is_last else others).add(entry.url)
+class Search(str):
+    """Stands for a `ckpt_path` until the ranks can agree on one, and the callbacks know their folders."""
 
-    def newest_first(paths: set[str]) -> list[catalog.Checkpoint]:
-        found = (catalog.examine(saver.store(url), url) for url in sorted(paths))
-        return sorted(filter(None, found), key=lambda checkpoint: checkpoint.taken, reverse=True)
+    def candidates(self, io: PluginBase, trainer: Any) -> Iterator[str]:
+        """On rank 0. What to try, in order."""
+        return last.candidates(io.saver, trainer, is_asked_for=bool(self))
 
-    candidates = newest_first(lasts)
-    if not candidates:
-        return []
-    candidates = candidates[:1] + sorted(
-        candidates[1:] + newest_first(others), key=lambda checkpoint: checkpoint.taken, reverse=True
-    )
-    whole = [checkpoint.url for checkpoint in candidates if checkpoint.state == "committed"]
-    if not whole and any(checkpoint.state == "corrupt" for checkpoint in candidates):
-        problem = next(checkpoint.problem for checkpoint in candidates if checkpoint.state == "corrupt")
-        raise CorruptCheckpointError(f"{problem} There is no other whole checkpoint to resume from.")
-    if candidates[0].state != "committed" and whole:
-        log.warning("%s Falling back to %s.", candidates[0].problem, whole[0])
-    return whole
+
+class ResumeMixin(Mixin):
+    trainer: Any
+    _loaded_checkpoint: dict[str, Any]
+    _hpc_resume_path: str | None
+    _is_searching = False
+
+    def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, *arguments: Any, **keywords: Any) -> Any:
+        callbacks = self.trainer.callbacks
+        if plugin_of(self.trainer):
+            if ckpt_path is None and state_fn == "fit":
+                paths = (
+                    callback.resume_path(self.trainer) for callback in callbacks if hasattr(callback, "make_plugin")
+                )
+                if (ckpt_path := next(filter(None, paths), None)) is not None:
+                    return ckpt_path
+                # Stock Lightning takes this callback as a request to resume, unless SLURM has requeued the job.
+                is_requeued = SLURMEnvironment.detect() and self._hpc_resume_path
+                if any(is_a(callback, "OnExceptionCheckpoint") for callback in callbacks) and not is_requeued:
+                    return Search("")
+            if ckpt_path == "last":
+                return Search("last")
+        return self.stock._parse_ckpt_path(state_fn, ckpt_path, *arguments, **keywords)
+
+    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
+        io, trainer = plugin_of(self.trainer), self.trainer
+        if io and isinstance(checkpoint_path, Search):
+            self._restore_first_whole(io, checkpoint_path, *arguments, **keywords)
+        else:
+            self.stock._restore_modules_and_callbacks(checkpoint_path, *arguments, **keywords)
+        for callback in trainer.checkpoint_callbacks if io and io.fit and trainer.ckpt_path else ():
+            if getattr(callback, "save_last", None) == "link" and not callback.last_model_path:
+                self._adopt_link(callback)
+
+    def _adopt_link(self, callback: Any) -> None:
+        io, ranks = plugin_of(self.trainer), Ranks.current(self.trainer.world_size)
+        assert io
+        resumed = io.redirected(self.trainer.ckpt_path)
+        if ranks.from_first(lambda: last.adopt_link(io.saver, callback, resumed)):
+            callback.last_model_path = callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST)
+
+    def _restore_first_whole(self, io: PluginBase, search: Search, *arguments: Any, **keywords: Any) -> None:
+        ranks, problem = Ranks.current(self.trainer.world_size), None
+        candidates = search.candidates(io, self.trainer) if ranks.rank == 0 else iter(())
+
+        def next_candidate() -> str | None:
+            with io.saver.waiting_for("the list of checkpoints"):
+                return next(candidates, None)
+
+        while url := ranks.from_first(next_candidate):
+            if problem and ranks.rank == 0:
+                log.warning("%s Falling back to %s.", problem, url)
+            try:
+                self._is_searching = True
+                return self.stock._restore_modules_and_callbacks(url, *arguments, **keywords)
+            except CorruptCheckpointError as error:
+                problem = str(error)
+            finally:
+                self._is_searching = False
+        if problem:
+            raise CorruptCheckpointError(f"{problem} There is no other whole checkpoint to resume from.")
+        return self.stock._restore_modules_and_callbacks(None, *arguments, **keywords)
+
+    def resume_start(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
+        io = plugin_of(self.trainer)
+        if not (io and checkpoint_path):
+            self.stock.resume_start(checkpoint_path, *arguments, **keywords)
+            return
+        if io.fit:
+            io.fit.drain()  # another rank may still be uploading it
+        if hasattr(self.trainer.strategy, "training_state"):  # which makes its ranks agree by itself
+            with io.saver.waiting_for(f"{checkpoint_path} to load"):
+                self.stock.resume_start(checkpoint_path, *arguments, **keywords)
+        else:
+            ranks = Ranks.current(self.trainer.world_size)
+            ranks.together(lambda: self.stock.resume_start(checkpoint_path, *arguments, **keywords))
+        if self._is_searching and io.fit and "lr_schedulers" not in self._loaded_checkpoint:
+            raise CorruptCheckpointError(f"{checkpoint_path} holds only weights, so training cannot continue from it.")

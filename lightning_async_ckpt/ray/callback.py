@@ -3,28 +3,29 @@
 import copy
 import time
 import uuid
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import ray.train
-from lightning.pytorch.callbacks import Callback
 from ray.train import Checkpoint, CheckpointConsistencyMode, CheckpointUploadMode
 
-from .. import catalog
 from ..errors import CheckpointError, SettingsError
-from ..lightning.companion import companion
-from ..lightning.plugin import AsyncS3CheckpointIO, plugin_of
-from ..settings import Settings
+from ..format import catalog
+from ..lightning.checkpoint_io import PluginBase, plugin_of
+from ..lightning.installer import NeedsPlugin
+from ..lightning.plugin import AsyncS3CheckpointIO
+from ..settings import Defer, Place, Settings, Size, is_given, keywords_among
 from ..storage import urls
 from ..storage.access import Access
 from . import internals
 
 
-class RayAsyncReportCallback(Callback):
+class RayAsyncReportCallback(NeedsPlugin):
     """Replaces `RayTrainReportCallback`. It saves after every epoch, unless told otherwise.
 
     `validation` is passed on to `ray.train.report`. With `resume`, a restarted attempt continues from Ray's latest
-    checkpoint unless `fit` is given a `ckpt_path`. `settings` are for the plugin, which is installed if absent.
+    checkpoint unless `fit` is given a `ckpt_path`. The rest are the plugin's, which is installed if absent.
     """
 
     CHECKPOINT_NAME = "checkpoint.ckpt"
@@ -39,8 +40,29 @@ class RayAsyncReportCallback(Callback):
         every_n_train_steps: int | None = None,
         train_time_interval: timedelta | None = None,
         resume: bool = True,
-        **settings: Any,
+        url: Place | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        filesystem: Any = None,
+        memory_budget: Size | None = None,
+        when_full: Literal["wait", "supersede"] | None = None,
+        defer: Defer = "default",
+        on_error: Literal["raise", "warn"] | None = None,
+        consolidate: bool | None = None,
+        part_size: Size | None = None,
+        concurrency: int | None = None,
+        bandwidth: Size | None = None,
+        reuse: bool | None = None,
+        retry_timeout: float | None = None,
+        commit_timeout: float | None = None,
+        grace: float | None = None,
+        spill_dir: Place | None = None,
+        spill_limit: Size | None = None,
+        device_clone: bool | None = None,
+        **unknown: Any,
     ) -> None:
+        given = keywords_among(locals())
+        Settings.read(**given)
+        settings = {name: value for name, value in given.items() if is_given(name, value)}
         counts = {
             "checkpoint_frequency": checkpoint_frequency,
             "every_n_epochs": every_n_epochs,
@@ -51,7 +73,6 @@ class RayAsyncReportCallback(Callback):
                 raise SettingsError(f"{name}={count!r} is not valid. Give a whole number from 1.")
         if not isinstance(train_time_interval, timedelta | None):
             raise SettingsError(f"train_time_interval={train_time_interval!r} is not valid. Give a timedelta.")
-        Settings.read(**settings)
         if internals.worker_state() is None:
             raise CheckpointError(
                 "RayAsyncReportCallback works only inside the training function of a TorchTrainer (Ray Train V2). "
@@ -63,13 +84,12 @@ class RayAsyncReportCallback(Callback):
         self._validation, self._resume, self._settings = validation, resume, settings
         self._folder = self._prefix = ""
         self._count, self._saved_step, self._saved_at = 0, 0, 0.0
-        companion()
 
     def make_plugin(self) -> AsyncS3CheckpointIO:
         settings, self._settings = self._settings, {}
         return AsyncS3CheckpointIO(**settings)
 
-    def _connect(self, trainer: Any) -> tuple[AsyncS3CheckpointIO, Access, str]:
+    def _connect(self, trainer: Any) -> tuple[PluginBase, Access, str]:
         io, storage = plugin_of(trainer), ray.train.get_context().get_storage()
         assert io
         if self._settings:
@@ -102,7 +122,8 @@ class RayAsyncReportCallback(Callback):
         state["has_fitted"] = True
         internals.amend_reports(keep_metrics_from_blocking)
         io.saver.detaches_uploader = True
-        io.fit.prepare(folder)
+        if not trainer.fast_dev_run:
+            io.fit.prepare(folder)
         # Unique to this attempt, so nothing that a failed one still writes can land in its folders.
         name = f"checkpoint_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
         self._folder, self._prefix, self._count = folder, trainer.strategy.broadcast(name), 0
@@ -131,11 +152,10 @@ class RayAsyncReportCallback(Callback):
         metrics |= {"epoch": trainer.current_epoch, "step": trainer.global_step}
         self._count += 1
         name = f"{self._prefix}_{self._count:06d}"
-        url, earlier = urls.join(self._folder, name, self.CHECKPOINT_NAME), io.last_ticket
-        with io.overlapped(), io.saver.disposable(url):  # only this worker can tell Ray of it
-            trainer.save_checkpoint(url, weights_only=False)
+        with io.saving(overlap=True, disposable=True) as tickets:  # only this worker can tell Ray of it
+            trainer.save_checkpoint(urls.join(self._folder, name, self.CHECKPOINT_NAME), weights_only=False)
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        ticket = io.last_ticket if io.last_ticket is not earlier else None
+        ticket = tickets[-1] if tickets else None
 
         def wait_for_commit(checkpoint: Checkpoint, name: str) -> Checkpoint:
             assert ticket

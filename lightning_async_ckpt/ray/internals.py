@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.train.v2._internal.execution import context
 
-from ..patching import wrap
+from .._util.patching import wrap
 
 Report = dict[str, Any]
 _MARK = "_async_checkpoints"

@@ -1,45 +1,14 @@
-"""Check whole files, and download them for readers that need a local path."""
+"""Download files for readers that need a local path."""
 
 import os
-from collections.abc import Callable
 from contextlib import closing
 
-from zlib_ng.zlib_ng import crc32
-
-from ..archive.directory import is_legacy_pickle, read_directory
 from ..errors import CorruptCheckpointError, StoreError
-from ..sharded.manifest import StoredFile
+from ..format.ranges import read_span
+from ..format.verify import verify_archive
 from ..storage import urls
 from ..storage.base import Store
 from ..storage.local import LocalStore
-from .ranges import read_records, read_span
-
-Progress = Callable[[int], object]
-
-
-def verify_archive(store: Store, url: str, concurrency: int, on_progress: Progress = lambda size: None) -> bool:
-    """Raises CorruptCheckpointError. False if the file has no checksums to check."""
-    with closing(store.open(url)) as reader:
-        if is_legacy_pickle(reader):
-            return False
-        directory = read_directory(reader)
-        if directory.compressed or any(record.crc is None for record in directory.records.values()):
-            return False
-        read_records(reader, directory.records.values(), {}, concurrency, on_progress, check_headers=True)
-    return True
-
-
-def verify_bytes(
-    store: Store, url: str, expected: StoredFile, concurrency: int, on_progress: Progress = lambda size: None
-) -> None:
-    """Raises CorruptCheckpointError."""
-    crc = 0
-    with closing(store.open(url)) as reader:
-        for piece in read_span(reader, 0, reader.size, concurrency):
-            crc = crc32(piece, crc)
-            on_progress(len(piece))
-    if StoredFile(reader.size, crc) != expected:
-        raise CorruptCheckpointError(f"{url} is corrupt: it does not match its recorded checksum.")
 
 
 def download(store: Store, url: str, path: str, concurrency: int, always: bool = False) -> str:

@@ -7,14 +7,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
-from ..archive.directory import Record, read_directory
-from ..errors import CorruptCheckpointError
+from .._util.torch_internals import pickle_state, unpickle_state
+from ..format.directory import Record, read_directory
+from ..format.ranges import read_checked, read_records
 from ..storage.base import Reader
-from ..torch_internals import pickle_state, unpickle_state
-from .loader import allocate, views_of
-from .ranges import read_records, read_span
+from .buffers import Buffers
 
 
 class LazyArchive:
@@ -26,23 +24,20 @@ class LazyArchive:
         self._reader, self._concurrency, self._tick = reader, concurrency, tick
         directory = read_directory(reader)
         self.stamp, records = directory.stamp, directory.records
-        self._storages = allocate(records.values())
-        self._records = {storage.data_ptr(): records[name] for name, storage in self._storages.items()}
+        self._buffers = buffers = Buffers(records.values())
+        self._records = {storage.data_ptr(): records[name] for name, storage in buffers.storages.items()}
         self._filled: set[Record] = set()
-        small = {name: bytearray(record.size) for name, record in records.items() if name not in self._storages}
-        buffers = {name: memoryview(data) for name, data in small.items()}
-        read_records(reader, [records[name] for name in small], buffers, concurrency)
-        skeleton = {name: bytes(data) for name, data in small.items()}
+        small = [record for name, record in records.items() if name not in buffers.storages]
+        read_records(reader, small, buffers.views, concurrency)
         module = SimpleNamespace(Unpickler=unpickler)
-        self.state = unpickle_state(reader.url, skeleton, dict(self._storages), "cpu", False, module)
+        self.state = unpickle_state(reader.url, buffers.skeleton(), dict(buffers.storages), "cpu", False, module)
 
     def fill(self, value: Any) -> Any:
         """Read the tensors in `value`, a part of `state`."""
         records = [self._records[storage.data_ptr()] for storage in pickle_state(value)[1] if storage.nbytes()]
         records = [record for record in records if record not in self._filled]
         self._filled.update(records)
-        buffers = views_of({record.name: self._storages[record.name] for record in records})
-        read_records(self._reader, records, buffers, self._concurrency)
+        read_records(self._reader, records, self._buffers.views, self._concurrency)
         return value
 
     def stream(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -63,11 +58,8 @@ class LazyArchive:
             yield piece
 
     def _read(self, record: Record) -> Iterator[bytes]:
-        crc = 0
-        for data in read_span(self._reader, record.locate(self._reader), record.size, self._concurrency):
-            crc = crc32(data, crc)
-            yield data
-        if record.crc not in (None, crc):
-            raise CorruptCheckpointError(
-                f"{self._reader.url} is corrupt: record {record.name} does not match its checksum."
-            )
+        reader, problem = (
+            self._reader,
+            f"{self._reader.url} is corrupt: record {record.name} does not match its checksum.",
+        )
+        return read_checked(reader, record.locate(reader), record.size, record.crc, self._concurrency, problem)

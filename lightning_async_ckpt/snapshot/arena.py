@@ -4,7 +4,6 @@ It is one sparse file without a name, so `/dev/shm` does not limit it and it can
 processes. Only touched pages cost memory, and leases take the lowest free addresses, which are warm.
 """
 
-import logging
 import mmap
 import os
 import tempfile
@@ -14,14 +13,13 @@ from dataclasses import dataclass
 
 import torch
 
+from .._util.memory import MADV_POPULATE_WRITE, advise, available_memory
+from .._util.reporting import log
+from .._util.units import MIB, format_size
 from ..errors import CheckpointError
-from ..units import MIB, format_size
-from . import pinning
-from .memory import MADV_POPULATE_WRITE, advise, available_memory
+from .devices import Device
 
-log = logging.getLogger("lightning_async_ckpt")
-
-CHUNK = 64 * MIB  # warmed and pinned at a time
+CHUNK = 16 * MIB  # pinned at a time, which holds up the CUDA calls of all other threads
 _WARM_STEP = 4 * MIB  # short, because the kernel holds up the trainer's own allocations meanwhile
 _RESERVE = 200 * MIB  # for the uploader
 
@@ -37,8 +35,15 @@ class Arena:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.descriptor = _nameless_file()
-        os.ftruncate(self.descriptor, capacity)
-        self._map = mmap.mmap(self.descriptor, capacity)
+        try:
+            os.ftruncate(self.descriptor, capacity)
+            self._map = mmap.mmap(self.descriptor, capacity)
+        except OSError as error:
+            os.close(self.descriptor)
+            raise CheckpointError(
+                f"Could not map {format_size(capacity)} of shared memory: {error.strerror}. "
+                "Raise the limits of `ulimit -v` and `ulimit -f`, or set a smaller memory_budget."
+            ) from None
         if hasattr(mmap, "MADV_DONTFORK"):  # DataLoader workers have no use for it
             self._map.madvise(mmap.MADV_DONTFORK)
         with torch.inference_mode(False):
@@ -47,9 +52,9 @@ class Arena:
         self.changed = threading.Condition()
         self._leases: list[Lease] = []
         self._granted = 0  # memory was found available for this much
-        self._warmed = self._pinned = 0
-        self._can_pin = True
-        self._pin_lock = threading.Lock()
+        self._warmed = 0
+        self._pinned: dict[int, Device] = {}  # by the offset of each chunk
+        self._has_warned = False
         self._warmer: threading.Thread | None = None
         self._closing = False
 
@@ -98,42 +103,52 @@ class Arena:
                 )
             self._granted = end
 
-    def warm(self, size: int, device: torch.device | None) -> None:
-        """Fault in, and pin for a CUDA `device`, the first `size` bytes, in the background."""
+    def warm(self, size: int, device: Device | None, spare: int = 0) -> None:
+        """In the background, fault in the first `size` bytes and pin them for `device`; then `spare` more, if free."""
         size = min(size, self.capacity)
         with self.changed:
             self._grant(size)
-        earlier = self._warmer
-        self._warmer = threading.Thread(target=self._warm, args=(size, device, earlier), daemon=True)
-        self._warmer.start()
+            with suppress(CheckpointError):
+                self._grant(min(size + spare, self.capacity))
+                size = min(size + spare, self.capacity)
+            is_ready = size <= self._warmed and (not device or all(map(self.is_pinned, range(0, size, CHUNK))))
+            if not (is_ready or self._closing):
+                self._warmer = threading.Thread(target=self._warm, args=(size, device, self._warmer), daemon=True)
+                self._warmer.start()
 
-    def _warm(self, size: int, device: torch.device | None, earlier: threading.Thread | None) -> None:
+    def await_warm(self) -> None:
+        if self._warmer:
+            self._warmer.join()
+
+    def _warm(self, size: int, device: Device | None, earlier: threading.Thread | None) -> None:
         if earlier:
             earlier.join()
-        while self._warmed < size and not self._closing:
-            start, end = self._warmed, min(self._warmed + _WARM_STEP, self.capacity)
-            if not advise(self.address + start, end - start, MADV_POPULATE_WRITE):
-                self.bytes[start : end : mmap.PAGESIZE].max()  # only a read is safe beside a running copy
-            self._warmed = end
-            if device is not None and (end % CHUNK == 0 or end >= size):
-                self.pin(end, device)
+        for chunk in range(0, size, CHUNK):
+            while self._warmed < min(chunk + CHUNK, size) and not self._closing:
+                start, end = self._warmed, min(self._warmed + _WARM_STEP, self.capacity)
+                if not advise(self.address + start, end - start, MADV_POPULATE_WRITE):
+                    self.bytes[start : end : mmap.PAGESIZE].max()  # only a read is safe beside a running copy
+                self._warmed = end
+            if device and not self._closing and not self._pin(chunk, device):
+                device = None  # until the next save
 
-    def pin(self, end: int, device: torch.device) -> None:
-        with self._pin_lock:
-            while self._can_pin and self._pinned < end:
-                size = min(CHUNK, self.capacity - self._pinned)
-                self._can_pin = pinning.register(self.address + self._pinned, size, device)
-                if self._can_pin:
-                    self._pinned += size
-                else:
-                    log.warning("CUDA could not pin the checkpoint arena, so copies from the GPU will be slower.")
+    def _pin(self, chunk: int, device: Device) -> bool:
+        if chunk not in self._pinned:
+            if device.register(self.address + chunk, min(CHUNK, self.capacity - chunk)):
+                self._pinned[chunk] = device
+            elif not self._has_warned:
+                self._has_warned = True
+                log.warning("CUDA could not pin the checkpoint arena, so copies from the GPU may be slower.")
+        return chunk in self._pinned
+
+    def is_pinned(self, offset: int) -> bool:
+        return offset - offset % CHUNK in self._pinned
 
     def close(self) -> None:
         self._closing = True
-        if self._warmer:
-            self._warmer.join()
-        for offset in range(0, self._pinned, CHUNK):
-            pinning.unregister(self.address + offset)
+        self.await_warm()
+        for chunk, device in self._pinned.items():
+            device.unregister(self.address + chunk)
         # The mapping itself goes with the last tensor that views it.
         del self.bytes, self._map
         os.close(self.descriptor)

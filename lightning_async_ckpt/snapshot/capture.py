@@ -1,13 +1,15 @@
 """Freeze all of a state but its tensors' bytes, as `torch.save` would."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..archive.layout import Archive
-from ..torch_internals import pickle_state
+from .._util.torch_internals import pickle_state
+from ..format.archive import Archive
+from ..format.manifest import Shard
 from .ownership import Regions
 
 
@@ -36,3 +38,18 @@ class Capture:
 
     def archive(self, comment: bytes = b"") -> Archive:
         return Archive(tuple((name, storage.nbytes()) for name, storage in self.records), comment)
+
+
+@dataclass(frozen=True, slots=True)
+class RankFiles:
+    """All that one rank stores for one checkpoint."""
+
+    files: Mapping[str, Sequence[Capture]]  # by name inside a sharded checkpoint's folder; "" for a single file
+    shard: Shard | None = None
+
+    @classmethod
+    def single(cls, state: Any, frozen: Regions | None = None) -> "RankFiles":
+        return cls({"": [Capture.of(state, frozen)]})
+
+    def storages(self) -> list[torch.UntypedStorage]:
+        return [storage for captures in self.files.values() for capture in captures for _, storage in capture.records]

@@ -44,6 +44,8 @@ class Ownership:
     deferrable: Regions = field(default_factory=Regions)
     # These will probably be the same next time. They go first in the file, where they can stay on the server.
     frozen: Regions = field(default_factory=Regions)
+    # Training has not run long enough to show how much of its device's memory it needs.
+    needs_all_memory: bool = False
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:

@@ -1,17 +1,20 @@
 """Place the storages of one save in the arena."""
 
-import threading
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 
+from .._util.torch_internals import storage_identity
 from ..errors import CheckpointError
-from ..torch_internals import storage_identity, write_count
+from . import devices
 from .arena import Arena, Lease
-from .copiers import Copy, Move, start_copies
+from .copiers import Copy, start_copies
+from .moves import Move
 from .ownership import Regions
+from .write_watch import WriteWatch
 
 _ALIGNMENT = 64
 _WORTH_DEFERRING = 16 << 10
@@ -48,53 +51,58 @@ class Snapshot:
         storages: list[torch.UntypedStorage],
         placed: dict[int, int],
         deferrable: Regions,
+        may_clone: bool,
     ) -> None:
         """Start copying. `placed` gives the offsets of storages that an earlier snapshot holds unchanged."""
-        self.offsets = array("q")
-        now, later, cursor = [], [], lease.offset
-        for storage in storages:
+        self.offsets = array("q", bytes(8 * len(storages)))
+        groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
+        for index, storage in enumerate(storages):
             if placed and (offset := placed.get(storage_identity(storage))) is not None:
-                self.offsets.append(offset)
-                continue
-            self.offsets.append(cursor)
-            size = storage.nbytes()
-            if size >= _WORTH_DEFERRING and deferrable.covers(storage):
-                later.append(Move(storage, 0, size, cursor))
-            elif size:
-                now.append(Move(storage, 0, size, cursor))
-            cursor += size + -size % _ALIGNMENT
-        self._copies: list[Copy] = start_copies(arena, now, later)
+                self.offsets[index] = offset
+            else:
+                is_deferred = storage.nbytes() >= _WORTH_DEFERRING and deferrable.covers(storage)
+                groups[is_deferred, id(devices.platform.device_of(storage))].append(index)
+        now: list[Move] = []
+        later: list[Move] = []
+        cursor = lease.offset
+        # What is copied in the call lies first, where the arena is warmed first.
+        for (is_deferred, _), indexes in sorted(groups.items()):
+            for index in indexes:
+                self.offsets[index], size = cursor, storages[index].nbytes()
+                if size:
+                    (later if is_deferred else now).append(Move(storages[index], 0, size, cursor))
+                cursor += size + -size % _ALIGNMENT
+        self._copies: list[Copy] = start_copies(arena, now, later, may_clone)
         self.in_background = bool(later) or len(self._copies) > 1
-        self._watched = [(tensor, write_count(tensor)) for tensor in deferrable.tensors] if later else []
-        self._lock = threading.Lock()
+        self._watch = WriteWatch(deferrable.tensors if later else [])
         self._error: Exception | None = None
 
-    def fence(self) -> None:
+    def fence(self, on_host: bool = False) -> None:
         for copy in self._copies:
-            copy.fence()
-        self._check_untouched()
+            copy.fence(on_host)
+        self._watch.end()
 
-    def finish(self) -> None:
-        """Return once the arena holds the state as it was at the save call. Raises if that is not certain."""
-        try:
-            for copy in self._copies:
-                copy.finish()
-        except Exception as error:
-            self._error = error
+    def finish(self) -> float:
+        """Return once the arena holds the state as it was at the save call. Raises if that is not certain.
+
+        The result is the seconds for which training's streams were held up.
+        """
+        stalled = 0.0
+        for copy in self._copies:
+            try:
+                stalled += copy.finish()
+            except Exception as error:
+                self._error = error
         self._copies = []
-        self._check_untouched()
+        self._watch.end_after_current_call()
         if self._error:
             raise self._error
-
-    def _check_untouched(self) -> None:
-        # Once only: after the fence, the tensors are free to change.
-        with self._lock:
-            if any(write_count(tensor) != count for tensor, count in self._watched):
-                self._error = CheckpointError(
-                    "a tensor was changed in place, outside the optimizer step, before it had been copied. "
-                    "Set defer='none', or call the plugin's fence() before such a change."
-                )
-            self._watched = []
+        if self._watch.saw_write:
+            raise CheckpointError(
+                "a tensor was changed in place, outside the optimizer step, before it had been copied. "
+                "Set defer='none', or call the plugin's fence() before such a change."
+            )
+        return stalled
 
 
 def fill_ring(storages: list[torch.UntypedStorage], ring: Lease, slot: int) -> Iterator[list[Move]]:

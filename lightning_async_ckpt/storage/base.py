@@ -2,12 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from .._util.units import MIB
 from ..errors import CorruptCheckpointError, NotFoundError, RequestRejectedError
-from ..units import MIB
 from .retry import Retry
 
 Pace = Callable[[int], None]
@@ -100,6 +100,7 @@ class Upload(ABC):
 
 class Store(ABC):
     can_copy = False
+    can_link = False
     retry = Retry(30)
 
     def with_retry(self, retry: Retry) -> "Store":
@@ -110,6 +111,13 @@ class Store(ABC):
     @abstractmethod
     def check(self, folder: str) -> Features:
         """Write, read, list and delete in `folder`, and leave nothing there."""
+
+    def check_access(self, folder: str) -> None:
+        """A cheaper `check`, for the ranks that learn the features from another."""
+        self.check(folder)
+
+    def connect(self) -> None:  # noqa: B027
+        """Do ahead of time what would delay the first request, without making one."""
 
     @abstractmethod
     def stat(self, url: str) -> Entry | None:
@@ -146,6 +154,10 @@ class Store(ABC):
     def prune(self, folder: str) -> None:  # noqa: B027
         """Delete `folder` and the folders below it where they hold no file."""
 
+    def home_of_probes(self, folder: str) -> str:
+        """Where a test file can go without leaving an empty `folder` behind, which scripts take for an earlier run."""
+        return folder
+
     def symlink(self, source: str, url: str) -> bool:
         """Point `url` at `source` in one step. False on a store without links."""
         return False
@@ -172,6 +184,42 @@ class Store(ABC):
             return reader.read(0, reader.size)
         finally:
             reader.close()
+
+
+class Backend(ABC):
+    """A kind of store. `registry.register` makes it serve its schemes."""
+
+    kind: str
+    schemes: tuple[str, ...] = ()
+    crosses_processes = True  # if not, its uploader runs in a thread
+
+    def canonical(self, scheme: str, rest: str) -> str:
+        """The one spelling of `scheme://rest`. Raises SettingsError."""
+        return f"{scheme}://{rest.rstrip('/')}"
+
+    def filesystem(self, url: str, storage_options: Mapping[str, Any]) -> Any:
+        """The fsspec filesystem that the user's `storage_options` stand for."""
+        import fsspec
+
+        return fsspec.core.url_to_fs(url, **storage_options)[0]
+
+    def check_file_name(self, url: str) -> None:  # noqa: B027
+        """Raises CheckpointError if no file can have this URL."""
+
+    @abstractmethod
+    def describe(self, filesystem: Callable[[], Any]) -> bytes | None:
+        """What `open` needs to reach the user's fsspec or pyarrow filesystem; None if it cannot."""
+
+    @abstractmethod
+    def open(self, payload: bytes) -> Store:
+        """Makes no request."""
+
+    def lend_credentials(self) -> Any:
+        """What only the trainer can renew, as plain values for `borrow_credentials` in the uploader."""
+        return None
+
+    def borrow_credentials(self, lent: Any) -> None:  # noqa: B027
+        """Most stores renew their own."""
 
 
 def check_small(url: str, size: int, limit: int) -> None:

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 
 from zlib_ng.zlib_ng import crc32
 
+from .._util.units import MIB
 from ..errors import CheckpointError
-from ..units import MIB
 from .base import Features, Part, Store, StoredRange, Upload
 from .parts import choose_part_size, count_parts
 from .retry import Retry

@@ -10,7 +10,6 @@ from fsspec import AbstractFileSystem
 from ..errors import CheckpointError, NotFoundError, StoreError, TransientStoreError, UploadLostError
 from . import urls
 from .base import Entry, Features, Pace, Part, Reader, Store, Unfinished, Upload
-from .local import partial_name
 
 T = TypeVar("T")
 
@@ -53,7 +52,7 @@ class FsspecStore(Store):
         return self.retry(lambda: _explained(action, url, lambda: request(self.path(url))))
 
     def check(self, folder: str) -> Features:
-        probe = partial_name(urls.join(folder, "probe"))
+        probe = urls.temporary_name(folder)
         self.put(probe, b"probe")
         self.get(probe)
         self.children(folder)
@@ -141,7 +140,7 @@ class _FsspecUpload(Upload):
 
     def __init__(self, store: FsspecStore, url: str) -> None:
         self._store, self._url = store, url
-        self._partial = partial_name(url)
+        self._partial = urls.temporary_name(urls.parent(url))
         self.unfinished = Unfinished(url, self._partial)
         store.call("create", urls.parent(url), lambda path: store.fs.makedirs(path, exist_ok=True))
         self._file = store.call("write", self._partial, lambda path: store.fs.open(path, "wb"))

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -34,14 +33,6 @@ def _explained(action: str, path: str) -> Iterator[None]:
         raise StoreError(f"cannot {action} {path}: {error.strerror or error}. {cure}".strip()) from None
 
 
-def partial_name(url: str) -> str:
-    return urls.join(urls.parent(url), f"{urls.BOOKKEEPING}.{uuid.uuid4().hex}.partial")
-
-
-def is_partial(url: str) -> bool:
-    return urls.name(url).startswith(f"{urls.BOOKKEEPING}.") and url.endswith(".partial")
-
-
 def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -61,8 +52,13 @@ def _make_folder(folder: str) -> None:
 
 
 class LocalStore(Store):
+    can_link = True
+
+    def home_of_probes(self, folder: str) -> str:
+        return folder if os.path.lexists(folder) else self.home_of_probes(urls.parent(folder))
+
     def check(self, folder: str) -> Features:
-        probe = partial_name(urls.join(folder, "probe"))
+        probe = urls.temporary_name(self.home_of_probes(folder))
         try:
             self.create(probe, b"probe")
             return Features(exclusive_create=True)
@@ -112,7 +108,7 @@ class LocalStore(Store):
             raise
 
     def create(self, url: str, data: bytes) -> None:
-        partial = partial_name(url)
+        partial = urls.temporary_name(urls.parent(url))
         self.put(partial, data)
         try:
             with _explained("create", url), suppress(FileExistsError):
@@ -134,7 +130,7 @@ class LocalStore(Store):
                 os.rmdir(path)
 
     def symlink(self, source: str, url: str) -> bool:
-        partial = partial_name(url)
+        partial = urls.temporary_name(urls.parent(url))
         try:
             os.symlink(os.path.relpath(source, urls.parent(url)), partial)
             os.replace(partial, url)
@@ -175,7 +171,7 @@ class _LocalReader(Reader):
 class _LocalUpload(Upload):
     def __init__(self, path: str) -> None:
         self._path = path
-        self.partial = partial_name(path)
+        self.partial = urls.temporary_name(urls.parent(path))
         self.unfinished = Unfinished(path, self.partial)
         with _explained("write", path):
             # Another process may prune the folder between the two calls.

@@ -3,11 +3,11 @@
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..errors import CancelledError, StoreError, TransientStoreError
+from ..errors import CancelledError, NoCredentialsError, StoreError, TransientStoreError
 
 T = TypeVar("T")
 
@@ -20,15 +20,23 @@ class Retry:
     extend: Callable[[TransientStoreError], bool] = lambda error: False
     # Leave transient errors to a retry further out.
     passes_on: bool = False
+    # Less time for errors that more likely come from a wrong setting than from a passing fault.
+    shorter: Mapping[type[Exception], float] = field(default_factory=lambda: {NoCredentialsError: 10.0})
+    # The latest error of each request that is being repeated, by thread. Branches share it.
+    failing: dict[int, str] = field(default_factory=dict)
     _branches: list["Retry"] = field(default_factory=list)
 
     def branch(self) -> "Retry":
         """A retry that is cancelled with this one, and can also be cancelled alone."""
-        branch = Retry(self.seconds, extend=self.extend)
+        branch = Retry(self.seconds, extend=self.extend, shorter=self.shorter, failing=self.failing)
         self._branches.append(branch)
         if self.cancelled.is_set():
             branch.cancel()
         return branch
+
+    def trouble(self) -> str | None:
+        """Why a request is being repeated just now, if one is."""
+        return next(iter(self.failing.copy().values()), None)
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -37,23 +45,26 @@ class Retry:
 
     def __call__(self, request: Callable[[], T]) -> T:
         """Repeat `request` until it has failed for `seconds`. Raises StoreError or CancelledError."""
-        deadline = None
-        delay = 0.05
-        while True:
-            self.check()
-            try:
-                return request()
-            except TransientStoreError as error:
-                if self.passes_on:
-                    raise
+        since, delay = None, 0.05
+        try:
+            while True:
                 self.check()
-                now = time.monotonic()
-                if deadline is None or (now >= deadline and self.extend(error)):
-                    deadline = now + self.seconds
-                elif now >= deadline:
-                    raise StoreError(f"{error} It kept failing for {self.seconds:g} s.") from None
-            self.cancelled.wait(random.uniform(delay / 2, delay))
-            delay = min(delay * 2, 5.0)
+                try:
+                    return request()
+                except TransientStoreError as error:
+                    if self.passes_on:
+                        raise
+                    self.check()
+                    self.failing[threading.get_ident()] = str(error)
+                    now, seconds = time.monotonic(), min(self.seconds, self.shorter.get(type(error), self.seconds))
+                    if since is None or (now >= since + seconds and self.extend(error)):
+                        since = now
+                    elif now >= since + seconds:
+                        raise StoreError(f"{error} It kept failing for {seconds:g} s.") from None
+                self.cancelled.wait(random.uniform(delay / 2, delay))
+                delay = min(delay * 2, 5.0)
+        finally:
+            self.failing.pop(threading.get_ident(), None)
 
     def check(self) -> None:
         if self.cancelled.is_set():

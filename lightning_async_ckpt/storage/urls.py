@@ -1,9 +1,7 @@
 """Checkpoint addresses. They are plain text: `?`, `#`, `%`, `[` and `*` mean nothing special."""
 
-import os
 import re
-
-from ..errors import SettingsError
+import uuid
 
 # Every temporary file and folder that this package makes in a store starts with this.
 BOOKKEEPING = ".async_ckpt"
@@ -17,20 +15,12 @@ def scheme(url: str) -> str:
     return match.group(1).lower() if match else ""
 
 
-def canonical(place: str | os.PathLike[str]) -> str:
-    """One spelling for each place: `s3://bucket/key`, an absolute path, or another URL without its last slash."""
-    url = os.fspath(place)
-    if re.match(r"s3a?:/[^/]", url):  # pathlib drops one slash
-        url = url.replace(":/", "://", 1)
-    kind = scheme(url)
-    rest = url[len(kind) + 3 :] if kind else url
-    if kind in ("", "file", "local"):
-        return os.path.abspath(os.path.expanduser(rest))
-    if kind in ("s3", "s3a"):
-        if not rest.strip("/"):
-            raise SettingsError(f"{url} names no bucket. Write it as s3://bucket/folder.")
-        return "s3://" + re.sub("/+", "/", rest).strip("/")
-    return f"{kind}://{rest.rstrip('/')}"
+def temporary_name(folder: str) -> str:
+    return join(folder, f"{BOOKKEEPING}.{uuid.uuid4().hex}.partial")
+
+
+def is_temporary(url: str) -> bool:
+    return name(url).startswith(f"{BOOKKEEPING}.") and url.endswith(".partial")
 
 
 def parent(url: str) -> str:
@@ -47,6 +37,11 @@ def join(url: str, *names: str) -> str:
 
 def is_inside(url: str, folder: str) -> bool:
     return url.startswith(join(folder, ""))
+
+
+def is_within(url: str, folder: str) -> bool:
+    """Inside `folder`, or `folder` itself."""
+    return is_inside(url + "/", folder)
 
 
 def relative(url: str, folder: str) -> str:

@@ -3,29 +3,19 @@
 import os
 import signal
 import sys
-from contextlib import suppress
 from multiprocessing.connection import Connection
-
-_NICENESS = 10
-
-
-def _step_aside() -> None:
-    os.nice(_NICENESS)
-    # Where Linux schedules by session, only this niceness counts against the trainer.
-    with suppress(OSError), open("/proc/self/autogroup", "w") as autogroup:
-        autogroup.write(str(_NICENESS))
 
 
 def main() -> None:
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     for number in signals:
         signal.signal(number, signal.SIG_IGN)
-    _step_aside()
+    from .priority import Priority
     from .service import Service
 
     try:
-        service = Service(Connection(int(sys.argv[1])), int(sys.argv[2]))
-    except EOFError:
+        service = Service(Connection(int(sys.argv[1])), int(sys.argv[2]), Priority(True, owns_session=True))
+    except (EOFError, OSError):
         return
     # A scheduler signals every process of a job. That limits the time left, once the trainer has gone.
     signal.signal(signal.SIGTERM, lambda *_: setattr(service, "signalled", True))

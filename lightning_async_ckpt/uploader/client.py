@@ -1,11 +1,11 @@
 """The trainer's end: start the uploader, talk to it, and start it again if it dies."""
 
-import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
@@ -13,11 +13,14 @@ from multiprocessing.connection import Connection
 from socket import SHUT_WR, socket
 from typing import Literal
 
+from .._util.reporting import log
 from ..errors import CheckpointError
 from ..settings import Settings
 from .messages import (
+    Alive,
     Begun,
     Committed,
+    Credentials,
     Dropped,
     Event,
     Failed,
@@ -29,22 +32,24 @@ from .messages import (
     Request,
     Save,
     Start,
+    Waiting,
 )
-
-log = logging.getLogger("lightning_async_ckpt")
+from .priority import Priority
+from .stalls import TICK, Stalls
 
 _RESTARTS = 5
+_SILENCE_SECONDS = 40.0  # after which an uploader counts as dead
 
 # Ray kills a worker's children when it stops the worker. A detached uploader survives to clean up.
-Place = Literal["child", "detached", "thread"]
+Hosting = Literal["child", "detached", "thread"]
 
 
 class Uploader:
     """`on_event` is called from a background thread."""
 
-    def __init__(self, settings: Settings, arena: int, on_event: Callable[[Event], None], place: Place) -> None:
+    def __init__(self, settings: Settings, arena: int, on_event: Callable[[Event], None], hosting: Hosting) -> None:
         self._start = Start(replace(settings, storage_options=None, filesystem=None))
-        self._arena, self._on_event, self._place = arena, on_event, place
+        self._arena, self._on_event, self._hosting = arena, on_event, hosting
         self._unfinished: dict[int, Operation] = {}
         self._unsuccessful: set[int] = set()
         # Held while sending, and while restarting, so that no request overtakes the ones being resent.
@@ -54,25 +59,46 @@ class Uploader:
         self._process: subprocess.Popen[bytes] | None = None
         self.pid: int | None = None
         self._connection: Connection | None = None
+        self._waiting = Waiting(False)
+        self._has_spoken = False
+        self._ended = threading.Event()
         with self._sending:
             self._launch()
+        threading.Thread(target=self._watch, daemon=True, name="async-ckpt-watchdog").start()
+
+    def _watch(self) -> None:
+        silence = Stalls()
+        while not self._ended.wait(TICK):
+            is_silent, self._has_spoken = bool(self._unfinished) and not self._has_spoken, False
+            cause = f"the uploader process {self.pid} does not answer. Was it stopped?"
+            if report := silence.tick(cause if is_silent else None):
+                self._on_event(report)
+            if self.pid and silence.seconds and silence.seconds % _SILENCE_SECONDS == 0:
+                with suppress(ProcessLookupError):
+                    os.kill(self.pid, signal.SIGKILL)  # the listener then starts another
 
     def _launch(self) -> None:
         ours, theirs = Pipe()
-        if self._place == "thread":
+        if self._hosting == "thread":
             threading.Thread(target=_serve, args=(theirs, self._arena), daemon=True).start()
         else:
             with theirs:
-                self._process, self.pid = _spawn(theirs.fileno(), self._arena, self._place == "detached")
+                self._process, self.pid = _spawn(theirs.fileno(), self._arena, self._hosting == "detached")
         self._connection = ours
         self._listener = threading.Thread(target=self._listen, args=(ours,), daemon=True, name="async-ckpt-events")
         self._listener.start()
         self._write(self._start)
+        self._write(self._waiting)
 
     def _write(self, message: Start | Request) -> None:
         assert self._connection
         with suppress(OSError):  # the listener notices a death, and resends
             self._connection.send(message)
+
+    def _lend_credentials(self, operations: Iterable[Operation]) -> None:
+        for spec in {operation.spec for operation in operations}:
+            if lent := spec.backend.lend_credentials():
+                self._write(Credentials(spec, lent))
 
     def send(self, request: Request) -> None:
         with self._sending:
@@ -83,17 +109,32 @@ class Uploader:
                 return
             if isinstance(request, Operation):
                 self._unfinished[request.op] = request
+            elif isinstance(request, Waiting):
+                self._waiting = request
             try:
                 if self._connection is None:
                     self._launch()
+                if isinstance(request, Operation):
+                    self._lend_credentials([request])
                 self._write(request)
             except CheckpointError as error:
                 self._fail_all(str(error))
 
+    def fail(self, op: int, reason: str) -> None:
+        """For an op that could not be sent."""
+        self._deliver(Failed(op, reason))
+
     def _listen(self, connection: Connection) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._deliver(connection.recv())
+                event, self._has_spoken = connection.recv(), True
+                if not isinstance(event, Alive):
+                    self._deliver(event)
+                elif event.is_retrying and self._sending.acquire(blocking=False):  # perhaps with expired credentials
+                    try:
+                        self._lend_credentials(list(self._unfinished.values()))
+                    finally:
+                        self._sending.release()
         status = self._process.wait() if self._process else 0
         with self._sending:
             connection.close()
@@ -133,6 +174,7 @@ class Uploader:
 
     def _resend(self) -> None:
         self._launch()
+        self._lend_credentials(list(self._unfinished.values()))
         for operation in list(self._unfinished.values()):
             if not isinstance(operation, Save):
                 if operation.after in self._unsuccessful:
@@ -146,6 +188,7 @@ class Uploader:
     def close(self, timeout: float) -> None:
         """The uploader settles what it has, and exits. Wait `timeout` seconds for that."""
         self._closed = True
+        self._ended.set()
         connection = self._connection
         if connection is not None:
             with suppress(OSError), socket(fileno=os.dup(connection.fileno())) as end:
@@ -184,4 +227,4 @@ def _serve(connection: Connection, arena: int) -> None:
     from .service import Service
 
     with connection:
-        Service(connection, arena).serve()
+        Service(connection, arena, Priority(training_runs=True)).serve()

@@ -3,76 +3,73 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
-from .. import housekeeping, local_tier
+from ..commit import retention
+from ..commit.rendezvous import PeerFailedError, Receipt, Rendezvous
 from ..errors import CheckpointError, CorruptCheckpointError, TransientStoreError, redact
-from ..local_tier import LocalTier, Spilled
-from ..restore.files import verify_bytes
-from ..sharded.rendezvous import PeerFailedError, Receipt, Rendezvous
+from ..format.verify import verify_bytes
 from ..storage import urls
 from ..storage.base import Features, Store
 from ..storage.heartbeat import Heartbeat
 from ..storage.local import LocalStore
 from ..storage.retry import Retry
+from ..tiers import local
+from ..tiers.local import Spilled
 from . import sources
-from .messages import Begun, Committed, Consumed, Event, Link, Notice, Progress, Released, Remove, Save
+from .context import JobContext
+from .messages import Begun, Committed, Consumed, Dropped, Link, Notice, Progress, Released, Remove, Save
 from .scheduler import Stage
-from .transfer import Shared, Throttle, Transfer
+from .transfer import Throttle, Transfer
 
 
-@dataclass(slots=True)
-class Workshop:
-    """What the jobs of one uploader have in common."""
+class RetentionJob:
+    """A removal or a link."""
 
-    shared: Shared
-    arena: memoryview
-    emit: Callable[[Event], None]
-    tier: LocalTier | None
-    features: dict[str, Features] = field(default_factory=dict)
-    to_erase: list[Rendezvous] = field(default_factory=list)  # once the trainer has gone
-    trainer_waits: bool = False
-    job_has_failed: bool = False
-    orphaned: bool = False
-
-
-class HousekeepingJob:
     first_stage = Stage.COMMIT
 
-    def __init__(self, request: Remove | Link, workshop: Workshop) -> None:
-        self._request, self._tier, self.url = request, workshop.tier, request.url
+    def __init__(self, request: Remove | Link, context: JobContext) -> None:
+        self._request, self._context, self.url = request, context, request.url
         self._issued = time.time()
-        self.retry = Retry(workshop.shared.settings.retry_timeout)
+        self.retry = Retry(context.shared.settings.retry_timeout)
 
-    def run(self, stage: Stage) -> Committed:
-        request = self._request
+    def run(self, stage: Stage) -> Committed | Dropped:
+        request, tier = self._request, self._context.tier
         store = request.spec.open().with_retry(self.retry)
-        if isinstance(request, Link):
-            housekeeping.link(store, request.source, request.url)
-        else:
-            housekeeping.remove(store, request.url, request.last_save_id)
-            if self._tier:
-                self._tier.forget(request.url, self._issued)
+        with self._context.order.turn(request.op, request.url) as is_newest:
+            if not is_newest:
+                return Dropped(request.op)
+            if isinstance(request, Link):
+                retention.link(store, request.source, request.url)
+            else:
+                retention.remove(store, request.url, request.last_save_id)
+                if tier:
+                    tier.forget(request.url, self._issued)
         return Committed(request.op)
+
+    def trouble(self) -> str | None:
+        return self.retry.trouble()
 
     def clean_up(self, error: Exception) -> str:
         return ""
 
 
 class SaveJob:
-    def __init__(self, save: Save, workshop: Workshop) -> None:
-        self._save, self._workshop, self.url = save, workshop, save.url
-        self._settings = workshop.shared.settings
+    def __init__(self, save: Save, context: JobContext) -> None:
+        self._save, self._context, self.url = save, context, save.url
+        self._settings = context.shared.settings
         self._label = f"{save.stamp.save_id}.{save.shard.rank if save.shard else 0}"
         self.retry = Retry(self._settings.retry_timeout, extend=self._may_keep_trying)
+        if save.features:  # the trainer's check has shown that the settings are right
+            self.retry = replace(self.retry, shorter={})
         self.ring = None
         if save.ring_size:
-            self.ring = sources.Ring(workshop.arena, save.ring_size, lambda n: workshop.emit(Consumed(save.op, n)))
+            self.ring = sources.Ring(context.arena, save.ring_size, lambda n: context.emit(Consumed(save.op, n)))
         # A URL with a password in it must not be written down.
-        spills = workshop.tier and not (save.spilled or save.receipt or save.failure) and redact(save.url) == save.url
-        self.first_stage = Stage.SPILL if spills else Stage.UPLOAD
+        spills = context.tier and not (save.spilled or save.receipt or save.failure) and redact(save.url) == save.url
+        self.first_stage = self._stage = Stage.SPILL if spills else Stage.UPLOAD
         self._receipt = save.receipt
         self._spilled: Spilled | None = None
         self._lock: int | None = None
@@ -84,8 +81,13 @@ class SaveJob:
         self._started = self._reported = 0.0
 
     def run(self, stage: Stage) -> Committed | None:
+        self._stage = stage
         self.retry.check()
         return {Stage.SPILL: self._spill, Stage.UPLOAD: self._upload, Stage.COMMIT: self._commit}[stage]()
+
+    def trouble(self) -> str | None:
+        awaited = self._rendezvous and self._rendezvous.awaited
+        return self.retry.trouble() or (f"{self.url} waits for {awaited}." if awaited else None)
 
     def lose_trainer(self) -> None:
         if self.ring:
@@ -99,23 +101,27 @@ class SaveJob:
             return [sources.on_disk(name, self._spilled.path(name)) for name in self._spilled.files]
         if self.ring:
             return sources.in_ring(save.files, self.ring)
-        return sources.in_arena(save.files, self._workshop.arena, save.offsets or ())
+        return sources.in_arena(save.files, self._context.arena, save.offsets or ())
 
     def _spill(self) -> None:
-        save, tier, contents = self._save, self._workshop.tier, self._contents()
+        save, tier, contents = self._save, self._context.tier, self._contents()
         assert tier
         folder = None
         try:
             reserved = tier.reserve(self._label, sum(content.size for content in contents))
             if reserved is None:
-                self._notify(f"{save.url} does not fit in spill_limit, so it stays in memory until it is uploaded.")
+                self._notify(
+                    f"{save.url} does not fit in spill_limit or its disk, so it stays in memory until uploaded."
+                )
                 return
             folder, self._lock = reserved
             entry = Spilled(folder, save.url, save.stamp, {}, save.shard)
-            unthrottled = replace(self._workshop.shared, throttle=Throttle(None))
+            unthrottled = replace(self._context.shared, throttle=Throttle(None))
             disk = LocalStore().with_retry(self.retry)
             for content in contents:
-                transfer = Transfer(unthrottled, disk, Features(), entry.path(content.name), content)
+                transfer = Transfer(
+                    unthrottled, disk, Features(), entry.path(content.name), content, on_progress=self._moved
+                )
                 transfer.send()
                 entry.files[content.name] = transfer.commit()
             entry.write()
@@ -127,13 +133,13 @@ class SaveJob:
             self._notify(f"Could not spill {save.url}, so it stays in memory until it is uploaded: {error}")
             return
         self._spilled = entry
-        self._workshop.emit(Released(save.op, folder, None))
+        self._context.emit(Released(save.op, folder, None))
 
     def _upload(self) -> None:
         save = self._save
         self._started = time.monotonic()
         if save.spilled:
-            self._lock = local_tier.lock(save.spilled)
+            self._lock = local.lock(save.spilled)
             self._spilled = Spilled.read(save.spilled) if self._lock is not None else None
             if not (self._spilled or self._receipt):
                 raise CheckpointError(f"its copy in {save.spilled} is gone, or another process is uploading it.")
@@ -160,19 +166,17 @@ class SaveJob:
             verify_bytes(LocalStore(), entry.path(name), expected, concurrency=4)
 
     def _check(self, store: Store, folder: str) -> Features:
-        bucket = "/".join(folder.split("/")[:3])
-        if bucket not in self._workshop.features:
-            self._workshop.features[bucket] = store.check(folder)
-        return self._workshop.features[bucket]
+        bucket = (self._save.spec, "/".join(folder.split("/")[:3]))
+        if bucket not in self._context.features:
+            self._context.features[bucket] = store.check(folder)
+        return self._context.features[bucket]
 
     def _prepare(self, store: Store, features: Features, home: str, locate: Callable[[str], str]) -> list[str]:
-        contents, op, workshop = self._contents(), self._save.op, self._workshop
+        contents, op, context = self._contents(), self._save.op, self._context
         targets = [locate(content.name) for content in contents]
         self._size = sum(content.size for content in contents)
         self._transfers = [
-            Transfer(
-                workshop.shared, store, features, url, content, lambda up: workshop.emit(Begun(op, up)), self._tick
-            )
+            Transfer(context.shared, store, features, url, content, lambda up: context.emit(Begun(op, up)), self._tick)
             for url, content in zip(targets, contents, strict=True)
         ]
         if self._save.shard or self._transfers[0].parts > 1:
@@ -190,47 +194,67 @@ class SaveJob:
                 transfer.send()
                 files[urls.relative(url, urls.join(save.url, folder))] = transfer.commit()
                 self._stored.append(url)
-            self._receipt = Receipt(folder, files, self._settings.commit_timeout, save.shard.index)
-            self._workshop.emit(Released(save.op, self._spilled.folder if self._spilled else None, self._receipt))
+            self._receipt = Receipt(folder, files, self._settings.commit_timeout, save.shard.index, save.stamp.step)
+            self._context.emit(Released(save.op, self._spilled.folder if self._spilled else None, self._receipt))
         self._size = sum(file.size for file in self._receipt.files.values())
         if save.shard.rank:
             # After the commit the checkpoint may be removed at any time, and a heartbeat would bring it back.
             self._stop_heartbeat()
         rendezvous.hand_in(self._receipt)
 
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        save = self._save
+        with self._context.order.turn(save.op, save.url) as is_newest:
+            if is_newest and save.name_was_free:
+                store = save.spec.open().with_retry(self.retry)
+                if kept := retention.keep_aside(store, save.url, save.stamp.save_id):
+                    self._notify(f"Another job has just saved {save.url} too. Its checkpoint is now {kept}.")
+            yield is_newest
+
     def _commit(self) -> Committed:
         if self._rendezvous and self._receipt:
-            self._rendezvous.settle(self._receipt, self._grace)
+            self._rendezvous.settle(self._receipt, self._grace, self._turn)
         else:
-            self._transfers[0].commit()
+            with self._turn() as is_newest:
+                if is_newest:
+                    self._transfers[0].commit()
+                else:  # which comes to the same as a commit that is then overwritten
+                    self._transfers[0].abort()
         seconds = time.monotonic() - self._started
         self._stop_heartbeat()
         if self._spilled:
             self._spilled.mark_uploaded()
-        if self._workshop.tier:
+        if self._context.tier:
             with suppress(OSError):
-                self._workshop.tier.forget(self._save.url, self._save.stamp.taken)
+                self._context.tier.forget(self._save.url, self._save.stamp.taken)
         self._unlock()
         return Committed(self._save.op, self._size, sum(transfer.sent for transfer in self._transfers), seconds)
 
     def _grace(self) -> float | None:
-        is_ending = self._workshop.orphaned or self._workshop.job_has_failed or self._save.recovered
+        is_ending = self._context.orphaned or self._context.job_has_failed or self._save.recovered
         return self._settings.grace if is_ending else None
 
     def _may_keep_trying(self, error: TransientStoreError) -> bool:
-        if not self._spilled or self._workshop.trainer_waits or self._workshop.orphaned:
+        if not self._spilled or self._context.trainer_is_impatient or self._context.orphaned:
             return False
         self._notify(f"{self._save.url} is safe in {self._spilled.folder}, but not uploaded yet: {error}")
         return True
 
+    def _moved(self, size: int) -> None:
+        self._context.bytes_moved += size
+
     def _tick(self, size: int) -> None:
+        if self._stage == Stage.UPLOAD:
+            self._context.give_way(self._save.op)
         self._done += size
+        self._moved(size)
         if (now := time.monotonic()) - self._reported > 0.2:
             self._reported = now
-            self._workshop.emit(Progress(self._save.op, self._done))
+            self._context.emit(Progress(self._save.op, self._done))
 
     def _notify(self, text: str) -> None:
-        self._workshop.emit(Notice(self._save.op, text))
+        self._context.emit(Notice(self._save.op, text))
 
     def _stop_heartbeat(self) -> None:
         if self._heartbeat:
@@ -252,7 +276,7 @@ class SaveJob:
         if self._rendezvous:
             hopeless |= self._rendezvous.withdraw(error, self._stored)
             if self._save.disposable:
-                self._workshop.to_erase.append(self._rendezvous)
+                self._context.to_erase.append(self._rendezvous)
         if self._spilled and hopeless:
             self._spilled.discard()
         self._unlock()

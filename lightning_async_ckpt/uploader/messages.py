@@ -1,14 +1,16 @@
 """The protocol between a training process and its uploader. `op` numbers one save, removal or link."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..archive.layout import Archive
-from ..archive.stamp import Stamp
+from ..commit.rendezvous import Receipt
+from ..format.archive import Archive
+from ..format.manifest import Shard
+from ..format.stamp import Stamp
 from ..settings import Settings
-from ..sharded.rendezvous import Receipt, Shard
-from ..storage.access import StoreSpec
 from ..storage.base import Features, Unfinished
+from ..storage.registry import StoreSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class Save:
     shard: Shard | None = None
     failure: str | None = None  # the snapshot failed, and other ranks must hear of it
     disposable: bool = False  # its path is its alone; abandon it if the trainer goes
+    name_was_free: bool = False  # so what lies at its path by now is another job's
     recovered: bool = False  # an earlier job left it in the local tier
     resent: bool = False
     # What an uploader that has since died had reported.
@@ -85,9 +88,30 @@ class Cancel:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """While the trainer waits, a spilled save gets no more time than any other."""
+    """While training stands still, the uploader has nobody to yield to."""
 
-    waiting: bool
+    paused: bool
+    impatient: bool = False  # a spilled save gets no more time than any other
+
+
+@dataclass(frozen=True, slots=True)
+class Hurry:
+    """Time is short: these saves go ahead of all older work."""
+
+    ops: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Connect:
+    """Saves to this store will come."""
+
+    spec: StoreSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    spec: StoreSpec
+    lent: Any = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +120,17 @@ class JobFailed:
 
 
 Operation = Save | Remove | Link
-Request = Operation | Feed | Supersede | Cancel | Waiting | JobFailed
+Request = Operation | Feed | Supersede | Cancel | Waiting | Hurry | Connect | Credentials | JobFailed
 
-# From the uploader.
+# From the uploader, or from its client on its behalf.
+
+
+@dataclass(frozen=True, slots=True)
+class Copied:
+    """The snapshot is complete. Meanwhile, training's streams stood still for `stalled` seconds."""
+
+    op: int
+    stalled: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,5 +187,22 @@ class Dropped:
     op: int
 
 
+@dataclass(frozen=True, slots=True)
+class Alive:
+    """Sent every second while there is work."""
+
+    is_retrying: bool
+    op: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Stalled:
+    """The work has been stuck for `seconds`; without a `cause`, it moves again."""
+
+    cause: str | None
+    seconds: float
+    op: int = 0
+
+
 Outcome = Committed | Failed | Dropped
-Event = Outcome | Begun | Progress | Consumed | Released | Notice
+Event = Outcome | Copied | Begun | Progress | Consumed | Released | Notice | Alive | Stalled

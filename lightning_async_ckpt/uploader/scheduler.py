@@ -1,5 +1,6 @@
 """What may start, and what a failure cancels. A state machine without I/O."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -19,6 +20,7 @@ class _Entry:
     single_file: bool
     running: bool = False
     started: bool = False
+    urgent: bool = False
 
 
 class Scheduler:
@@ -34,14 +36,28 @@ class Scheduler:
         self._entries[op] = _Entry(stage, after, single_file)
         return [op, *self.finish(op, succeeded=False)] if after in self._unsuccessful else []
 
-    def take(self, stage: Stage) -> int | None:
-        """Start the op that is due in `stage`, if any. Ops pass each stage in the order issued."""
+    def hurry(self, ops: Iterable[int]) -> None:
+        """Let these saves overtake the ops before them, in a lane of their own."""
+        for op in self._entries.keys() & ops:
+            self._entries[op].urgent = True
+
+    def must_yield(self, op: int) -> bool:
+        """Whether `op` should leave the link to an urgent upload."""
+        if self._entries[op].urgent:
+            return False
+        return any(entry.urgent and entry.stage <= Stage.UPLOAD for entry in self._entries.values())
+
+    def take(self, stage: Stage, urgent: bool = False) -> int | None:
+        """Start the op that is due in `stage`, if any. In each lane, ops pass each stage in the order issued."""
         file_ahead = False
         for op, entry in self._entries.items():
+            if urgent and not entry.urgent:
+                continue
             if entry.stage <= stage:
                 # A file waits for the one before it, whose unchanged parts it may then copy.
                 blocked = stage == Stage.UPLOAD and entry.single_file and file_ahead
-                if entry.stage < stage or entry.running or blocked:
+                blocked |= stage == Stage.UPLOAD and self.must_yield(op)
+                if entry.stage < stage or entry.running or blocked or entry.urgent != urgent:
                     return None
                 entry.running = entry.started = True
                 return op

@@ -2,12 +2,15 @@
 
 import mmap
 import queue
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..errors import CheckpointError
+from ..format.cutting import ReadRecord, cut_archives
 from ..storage.base import Part
-from ..storage.parts import ReadRecord, cut_archives, cut_bytes
+from ..storage.parts import cut_bytes
 from ..storage.retry import Retry
 from .messages import Feed, File
 
@@ -66,7 +69,10 @@ class Ring:
     def __init__(self, arena: memoryview, size: int, release: Callable[[int], None]) -> None:
         self.size = size
         self.position = 0
-        self.release = release
+        self._release = release
+        self._ends: deque[tuple[int, int]] = deque()  # of the parts that hold memory, by number
+        self._sent: set[int] = set()
+        self._lock = threading.Lock()
         self._arena = arena
         self._feeds: queue.SimpleQueue[Feed | None] = queue.SimpleQueue()
         self._current = arena[:0]
@@ -74,6 +80,17 @@ class Ring:
     def feed(self, feed: Feed | None) -> None:
         """None says that the trainer has gone."""
         self._feeds.put(feed)
+
+    def tracking(self, parts: Iterator[Part]) -> Iterator[Part]:
+        for part in parts:
+            self._ends.append((part.number, self.position))
+            yield part
+
+    def part_is_sent(self, number: int) -> None:
+        with self._lock:
+            self._sent.add(number)
+            while self._ends and self._ends[0][0] in self._sent:
+                self._release(self._ends.popleft()[1])
 
     def reader(self, retry: Retry) -> ReadRecord:
         def read(record: int, offset: int, limit: int) -> memoryview:

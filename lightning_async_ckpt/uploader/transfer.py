@@ -2,21 +2,25 @@
 
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from blake3 import blake3
+from xxhash import xxh3_128
 
+from .._util.units import format_size
 from ..errors import CheckpointError, UploadLostError
+from ..format.manifest import StoredFile
 from ..settings import Settings
-from ..sharded.manifest import StoredFile
 from ..storage.base import Features, Part, Store, StoredRange, Unfinished, Upload
 from ..storage.copying import discard
 from ..storage.parts import choose_part_size, combine_crcs, count_parts
-from ..units import format_size
+from ..storage.retry import Retry
+from .priority import Priority
 from .sources import Content
+
+T = TypeVar("T")
 
 _ATTEMPTS = 4
 _REMEMBERED_PARTS = 50_000
@@ -45,14 +49,16 @@ class Shared:
 
     settings: Settings
     throttle: Throttle
-    stored_parts: OrderedDict[bytes, StoredRange]  # by BLAKE3 hash
+    stored_parts: OrderedDict[bytes, StoredRange]  # by `_digest`
+    priority: Priority = field(default_factory=Priority)
 
 
 def _digest(part: Part) -> bytes:
-    hasher = blake3()
+    """160 bits from two unrelated functions. A cryptographic hash would cost a third of the uploader's CPU."""
+    hasher = xxh3_128()
     for view in part.views:
         hasher.update(view)
-    return hasher.digest()
+    return hasher.digest() + part.crc.to_bytes(4, "big")
 
 
 class Transfer:
@@ -121,14 +127,19 @@ class Transfer:
     def _send_once(self) -> None:
         self._attempts += 1
         store = self._store.with_retry(self._store.retry.branch())
-        parts: Iterable[Part] = self._content.cut(self._part_size, store.retry)
+        parts, ring = self._content.cut(self._part_size, store.retry), self._content.ring
         sources: dict[int, StoredRange] = {}
         known = self._shared.stored_parts
-        if self._hashing and known and self.parts > 1 and not self._content.ring and self._attempts <= 2:
+        if self._hashing and known and self.parts > 1 and not ring and self._attempts <= 2:
             # Some stores must be told at the start whether parts will be copied.
-            parts = list(parts)
-            with ThreadPoolExecutor(4) as pool:
-                self._digests = dict(enumerate(pool.map(_digest, parts), start=1))
+            hashed: list[Part] = []
+
+            def hash_part(part: Part) -> None:
+                self._digests[part.number] = _digest(part)
+                hashed.append(part)
+
+            self._each(parts, self.parts, hash_part, 4, store.retry)
+            parts = iter(sorted(hashed, key=lambda part: part.number))
             sources = {number: found for number, digest in self._digests.items() if (found := known.get(digest))}
         self._upload = upload = store.begin(self._url, self.parts, self._features, copying=bool(sources))
         self.left_litter |= upload.may_have_twin
@@ -150,40 +161,40 @@ class Transfer:
                 self._on_progress(part.size)
             else:
                 upload.write(part, pace)
+            if ring:
+                ring.part_is_sent(part.number)
 
-        self._run(parts, send_part, self._shared.settings.concurrency if upload.parallel else 1, store)
+        workers = self._shared.settings.concurrency if upload.parallel else 1
+        self._each(ring.tracking(parts) if ring else parts, self.parts, send_part, workers, store.retry)
 
-    def _run(self, parts: Iterable[Part], send_part: Callable[[Part], None], workers: int, store: Store) -> None:
-        ring = self._content.ring
-        slots = threading.Semaphore(workers + 1)
+    def _each(self, items: Iterator[T], count: int, work: Callable[[T], None], workers: int, retry: Retry) -> None:
+        """Each item is taken and worked on by a thread of its own, at the priority of that moment."""
+        slots, taking = threading.Semaphore(workers), threading.Lock()
         errors: list[Exception] = []
-        unreleased: deque[tuple[int, int]] = deque()
-        done: set[int] = set()
 
-        def work(part: Part) -> None:
+        def take_and_work() -> None:
             try:
-                send_part(part)
-                with self._lock:
-                    done.add(part.number)
-                    while ring and unreleased and unreleased[0][0] in done:
-                        ring.release(unreleased.popleft()[1])
+                with taking:
+                    retry.check()
+                    item = next(items)
+                work(item)
             except Exception as error:
                 errors.append(error)
-                store.retry.cancel()
+                retry.cancel()
             finally:
                 slots.release()
 
-        with ThreadPoolExecutor(workers) as pool:
+        for _ in range(count):
+            slots.acquire()
             try:
-                for part in parts:
-                    slots.acquire()
-                    store.retry.check()
-                    if ring:
-                        unreleased.append((part.number, ring.position))
-                    pool.submit(work, part)
+                retry.check()
+                self._shared.priority.start(take_and_work)
             except Exception as error:
                 errors.append(error)
-                store.retry.cancel()
+                slots.release()
+                break
+        for _ in range(workers):
+            slots.acquire()
         if errors:
             raise errors[0]  # the cause; the rest were cancelled because of it
 

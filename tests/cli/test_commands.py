@@ -56,6 +56,7 @@ def test_a_command_that_cannot_run_says_why(s3, command):
 
 
 @pytest.mark.parametrize("name", ["ls", "verify", "gc", "doctor"])
+@pytest.mark.slow
 def test_the_installed_command_prints_text_without_importing_torch(s3, name):
     s3.write("a.ckpt", stock_bytes(state(1)))
     env = os.environ | s3.env | {"PYTHONPROFILEIMPORTTIME": "1", "AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
@@ -72,6 +73,7 @@ def test_the_installed_command_prints_text_without_importing_torch(s3, name):
     assert {"ls": "committed", "verify": "ok", "gc": "Nothing is left", "doctor": "permissions"}[name] in result.stdout
 
 
+@pytest.mark.slow
 def test_doctor_measures_advises_and_leaves_nothing(s3, command):
     status, report = command(s3, "doctor", f"{s3.url}/run", "--checkpoint-size", "10TiB")
     advice = " ".join(finding["detail"] for finding in report["findings"] if finding["status"] == "advice")
@@ -87,6 +89,7 @@ def test_doctor_measures_advises_and_leaves_nothing(s3, command):
     assert status == 1 and "s3:DeleteObject" in report["findings"][-1]["detail"]
 
 
+@pytest.mark.slow
 def test_bench_runs_every_peer_and_leaves_nothing(s3, command):
     status, results = command(s3, "bench", f"{s3.url}/run", "--size", "2MiB", "--saves", "2")
     # Older torch cannot run these two peers.

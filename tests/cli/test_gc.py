@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness.proxy import Reply
-from lightning_async_ckpt import leftovers
+from lightning_async_ckpt.commit import garbage
 from tests.support import Ranks, eventually, part_of, state, stock_bytes
 
 DAY = 86400
@@ -14,8 +14,8 @@ DAY = 86400
 
 def collect(s3, after, age=3600):
     store = s3.saver().store(s3.url)
-    found = leftovers.find(store, s3.url, age, time.time() + after)
-    leftovers.delete(store, found)
+    found = garbage.find(store, s3.url, age, time.time() + after)
+    garbage.delete(store, found)
     return found
 
 
@@ -30,6 +30,7 @@ def kill_uploaders(ranks):
         os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_it_removes_what_dead_saves_left_and_nothing_else(any_s3):
     s3 = any_s3
     with Ranks(2, s3.options) as ranks, Ranks(1, s3.options) as single:

@@ -11,7 +11,7 @@ from harness import LOOPBACK_ONLY, ROOT
 from harness.proxy import RESET, Proxy
 from harness.servers import s3_server
 from lightning_async_ckpt import CheckpointError
-from lightning_async_ckpt.archive.stamp import FORMAT_VERSION
+from lightning_async_ckpt.format.stamp import FORMAT_VERSION
 from tests.support import Bucket, run, state
 
 CASES = {

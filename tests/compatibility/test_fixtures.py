@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_async_ckpt.archive.stamp import FORMAT_VERSION
 from lightning_async_ckpt.cli.main import main
+from lightning_async_ckpt.format.stamp import FORMAT_VERSION
 from tests.compatibility.record import CASES
 from tests.support import assert_same, run, state
 
@@ -27,6 +27,7 @@ def test_the_commands_read_them(stored, capsys):
 
 
 @pytest.mark.xdist_group("deepspeed")
+@pytest.mark.slow
 def test_training_resumes_from_them(stored):
     cases = {f"{name}/stock": case | {"resume": str(stored / f"{name}.ckpt")} for name, case in CASES.items()}
     cases |= {name: cases[f"{name}/stock"] | {"plugin": {}} for name in CASES}

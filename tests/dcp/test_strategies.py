@@ -7,6 +7,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from lightning_async_ckpt.cli.main import main
 from tests.support import assert_same, run
 
+pytestmark = pytest.mark.slow
+
 
 def consolidated(folder):
     def ordered(value):

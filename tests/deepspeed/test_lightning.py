@@ -15,7 +15,7 @@ from harness.proxy import Proxy, Reply
 from lightning_async_ckpt.cli.main import main
 from tests.support import Bucket, assert_same, eventually, is_gone, job, part_of, run, uploaders_of
 
-pytestmark = pytest.mark.xdist_group("deepspeed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 
 CASES = {
     "zero0": {"stage": 0},

@@ -11,12 +11,11 @@ from contextlib import suppress
 import lightning.pytorch as pl
 import torch
 
-from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, Saver, Settings
-from lightning_async_ckpt.sharded.rendezvous import Shard
+from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, Saver, Settings, Shard
 from lightning_async_ckpt.snapshot.capture import Capture
 from tests.faults.plan import FAULT_STEP, KILLS, STEPS
+from tests.models import QUIET, Hook
 from tests.programs.common import digest
-from tests.training import QUIET, Hook
 
 
 def fingerprint(checkpoint):

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Proxy, Reply
-from lightning_async_ckpt import leftovers
-from lightning_async_ckpt.saver import new_run_id
+from lightning_async_ckpt import new_run_id
+from lightning_async_ckpt.commit import garbage
 from tests.faults import trainers
 from tests.faults.plan import FAULT_STEP, KILLS, LASTING, SIGNALS, STEPS
 from tests.support import Bucket, eventually, uploaders_of
@@ -157,7 +157,7 @@ class Trial:
             assert min(steps["last.ckpt"], newest) >= self.journal("handed")[-1]["handed"], "a pending save was lost"
 
         store = self.s3.saver().store(self.s3.url)
-        leftovers.delete(store, leftovers.find(store, self.s3.url, 0, time.time() + 86400))
+        garbage.delete(store, garbage.find(store, self.s3.url, 0, time.time() + 86400))
         assert self.stored() == steps, "gc damaged a checkpoint"
         assert not self.s3.uploads() and not [key for key in self.s3.keys() if ".async_ckpt" in key], "gc missed some"
         return "completed" if complete else "stopped"

@@ -13,8 +13,8 @@ import torch
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
 from lightning_async_ckpt.snapshot.staging import Snapshot
+from tests.models import Hook, Model, essentials, fit
 from tests.support import assert_same
-from tests.training import Hook, Model, essentials, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -24,15 +24,15 @@ def deferred(monkeypatch):
     """Lists, for each save, whether any of it was deferred."""
     fence, finish, fenced, seen = Snapshot.fence, Snapshot.finish, {}, []
 
-    def fence_then_release(snapshot):
-        fence(snapshot)
+    def fence_then_release(snapshot, on_host):
+        fence(snapshot, on_host)
         fenced.setdefault(snapshot, threading.Event()).set()
 
     def finish_late(snapshot):
         seen.append(snapshot.in_background)
         if snapshot.in_background:
             assert fenced.setdefault(snapshot, threading.Event()).wait(60)
-        finish(snapshot)
+        return finish(snapshot)
 
     monkeypatch.setattr(Snapshot, "fence", fence_then_release)
     monkeypatch.setattr(Snapshot, "finish", finish_late)

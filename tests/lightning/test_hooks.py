@@ -7,7 +7,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_async_ckpt import AsyncS3CheckpointIO
-from tests.training import fit
+from tests.models import fit
 
 PRIVATE = {
     "trainer.connectors.checkpoint_connector._CheckpointConnector": {

@@ -15,8 +15,8 @@ from lightning.pytorch.tuner import Tuner
 
 from harness.proxy import Reply
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, CorruptCheckpointError
+from tests.models import Hook, Model, data, essentials, fit, trainer
 from tests.support import assert_same, eventually, part_of
-from tests.training import Hook, Model, data, essentials, fit, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -219,7 +219,7 @@ def test_best_and_last_are_copied_and_uploaded_once(s3):
     model = Model(width=2200)
 
     def measure(trainer):
-        leased.append(sum(lease.size for lease in io.saver._handover.arena._leases))
+        leased.append(sum(lease.size for lease in io.saver.operations.channel.arena._leases))
         gate.open()
 
     made = trainer(io, ModelCheckpoint(f"{s3.url}/run", every_n_train_steps=1, save_last=True), max_steps=1)

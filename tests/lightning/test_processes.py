@@ -12,6 +12,8 @@ from harness.proxy import Reply
 from tests.programs.common import digest
 from tests.support import eventually, is_gone, job, part_of, run, uploaders_of
 
+pytestmark = pytest.mark.slow
+
 TOGGLE = "LIGHTNING_ASYNC_CKPT"
 
 
@@ -107,7 +109,8 @@ def test_a_url_in_the_toggle_sends_checkpoints_there_and_a_restart_finds_them(s3
     env = s3.env | {TOGGLE: f"{s3.url}/run"}
     first = run("train.py", env=env, package=package, dirpath="ckpts", ckpt_path="last", own_save=True)
     assert first.output().count(f"{TOGGLE} is on") == 1 and first.said("own") == [4, 8]
-    assert s3.keys() == ["run/epoch=1-step=8.ckpt", "run/last.ckpt"] and not Path("ckpts").exists()
+    assert s3.keys() == ["run/.async_ckpt.folder", "run/epoch=1-step=8.ckpt", "run/last.ckpt"]
+    assert not Path("ckpts").exists()
     path = "last" if package == "lightning.pytorch" else "ckpts/last.ckpt"
     again = run("train.py", env=env, package=package, dirpath="ckpts", ckpt_path=path, trainer={"max_epochs": 3})
     assert again.said("step") == [8, 9, 10, 11]

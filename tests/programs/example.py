@@ -7,7 +7,7 @@ import sys
 from common import config
 
 from harness import ROOT, cpu_deepspeed
-from lightning_async_ckpt.patching import wrap
+from lightning_async_ckpt._util.patching import wrap
 
 if "RAY_ADDRESS" in os.environ:
     from ray.train.torch import TorchTrainer

@@ -16,7 +16,7 @@ from lightning_async_ckpt.cli.main import main
 from tests import manual
 from tests.support import eventually, is_gone, job, part_of, run
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture(scope="module")

@@ -139,11 +139,13 @@ def test_wrapper_subclasses_nested_and_meta_tensors_modules_and_storages(saver):
         assert storage.untyped().tolist() == torch.arange(3).untyped_storage().tolist()
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_tensors(saver):
     for loaded in round_trips(saver, [torch.tensor([index]) for index in range(100_000)]):
         assert torch.equal(torch.cat(loaded), torch.arange(100_000))
 
 
+@pytest.mark.slow
 def test_a_tensor_over_4_gib(tmp_path):
     huge = torch.empty((4 << 30) + 4097, dtype=torch.uint8)  # untouched pages cost no memory
     marks = torch.tensor([0, 1 << 31, (1 << 32) - 1, 1 << 32, len(huge) - 1])

@@ -8,8 +8,8 @@ from lightning_async_ckpt import AsyncS3CheckpointIO, Saver, Settings
 from lightning_async_ckpt.snapshot import copiers
 from lightning_async_ckpt.snapshot.arena import Arena
 from lightning_async_ckpt.snapshot.ownership import Ownership, Regions
+from tests.models import essentials, fit
 from tests.support import MIB, assert_same
-from tests.training import essentials, fit
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 

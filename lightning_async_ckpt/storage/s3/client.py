@@ -12,6 +12,8 @@ from botocore.config import Config
 
 from ...errors import (
     CheckpointError,
+    NoAnswerError,
+    NoCredentialsError,
     NotFoundError,
     ObjectChangedError,
     RequestRejectedError,
@@ -19,12 +21,14 @@ from ...errors import (
     TransientStoreError,
     UploadLostError,
 )
+from . import sessions
 from .options import S3Options
 
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
 _DAMAGED_IN_TRANSIT = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch", "IncompleteBody"}
 _PASSING = {"SlowDown", "RequestTimeout", "InternalError", "OperationAborted", "ConditionalRequestConflict"}
+_THROTTLED = {"Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"}  # STS, with 400
 _FULL = {"XMinioStorageFull", "QuotaExceeded", "XMinioAdminBucketQuotaExceeded"}
 _PERMISSIONS = {
     "GetObject": "s3:GetObject",
@@ -37,8 +41,8 @@ _PERMISSIONS = {
 _CREDENTIAL_CURE = "Check the key and secret in storage_options, the AWS_* variables or the profile."
 
 
-class NoAnswerError(TransientStoreError):
-    """The store may or may not have carried out the request."""
+class DamagedInTransitError(TransientStoreError):
+    """The store found that a body does not match its checksum."""
 
 
 class Client:
@@ -49,11 +53,12 @@ class Client:
         self._connection: Any = None
         self._accepted_before = False
 
-    def _connect(self) -> Any:
+    def connect(self) -> Any:
         with self._lock:
             if self._connection is None:
                 session = botocore.session.Session(profile=self._options.profile)
-                self._connection = session.create_client("s3", config=self._config(), **self._options.client)
+                lent = {} if self._options.session is None else sessions.credentials(self._options.session)
+                self._connection = session.create_client("s3", config=self._config(), **(self._options.client | lent))
             return self._connection
 
     def _config(self) -> Config:
@@ -77,7 +82,7 @@ class Client:
         """Send one request about `url`, with the user's options that it takes, less those `without`."""
         bucket, key = split(url)
         with self.explained(operation, url):
-            connection = self._connect()
+            connection = self.connect()
             accepted = connection.meta.service_model.operation_model(operation).input_shape.members
             options = dict(self._options.request)
             options |= {f"CopySource{name}": value for name, value in options.items() if "SSECustomer" in name}
@@ -111,7 +116,8 @@ class Client:
             raise TransientStoreError(f"could not fetch credentials for {url}: {error}.") from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             self._connection = None
-            raise StoreError(f"found no complete credentials for {url}. {_CREDENTIAL_CURE}") from None
+            kind = TransientStoreError if self._accepted_before else NoCredentialsError
+            raise kind(f"found no complete credentials for {url}. {_CREDENTIAL_CURE}") from None
         except (exceptions.BotoCoreError, ValueError, TypeError) as error:
             raise StoreError(f"cannot send {operation} for {url}: {error}. Check the URL and options.") from None
 
@@ -121,6 +127,16 @@ class Client:
             f"no answer from {endpoint} to {operation} of {url} ({type(error).__name__}). "
             "Check endpoint_url and the network."
         )
+
+    def head(self, url: str) -> Any:
+        try:
+            return self.call("HeadObject", url)
+        except (NotFoundError, TransientStoreError):
+            raise
+        except StoreError:
+            # A reply to HEAD has no body, so only a GET tells the cause, such as an expired token.
+            self.call("GetObject", url, Range="bytes=0-0")["Body"].close()
+            raise TransientStoreError(f"the store refused HeadObject of {url}, though it allows GetObject.") from None
 
     def _refusal(self, error: exceptions.ClientError, operation: str, url: str) -> StoreError:
         details = error.response.get("Error", {})
@@ -135,6 +151,8 @@ class Client:
             return StoreError(f"the bucket {split(url)[0]!r} does not exist. Create it, or correct the URL.")
         if code in ("NoSuchUpload", "InvalidPart"):
             return UploadLostError(what)
+        if code == "InvalidRange":  # `head` asked for the first byte of an empty file
+            return TransientStoreError(what)
         if status == 404:
             return NotFoundError(f"Checkpoint file not found: {url}")
         if status == 412:
@@ -144,7 +162,9 @@ class Client:
         if status in (401, 403):
             permission = _PERMISSIONS.get(operation, "s3:PutObject")
             return StoreError(f"access denied: {what} Grant {permission} there, and check the credentials.")
-        if code in _PASSING | _DAMAGED_IN_TRANSIT or status in (200, 408, 429) or (status >= 500 and status != 501):
+        if code in _DAMAGED_IN_TRANSIT:
+            return DamagedInTransitError(what)
+        if code in _PASSING | _THROTTLED or status in (200, 408, 429) or (status >= 500 and status != 501):
             return TransientStoreError(what)
         return RequestRejectedError(what)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import SettingsError
+from . import sessions
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -13,6 +14,7 @@ class S3Options:
     request: dict[str, Any] = field(default_factory=dict)  # for every request that takes them
     profile: str | None = None
     anonymous: bool = False
+    session: int | None = None  # for `sessions.credentials`
 
 
 def _present(**values: Any) -> dict[str, Any]:
@@ -34,27 +36,13 @@ def from_s3fs(fs: Any) -> S3Options:
         use_ssl=fs.use_ssl,
     )
     client.update(fs.client_kwargs)
-    profile = fs.kwargs.get("profile")
+    profile, lender = fs.kwargs.get("profile"), None
     if session := fs.storage_options.get("session"):
         profile = profile or session.profile
-        client = _session_settings(session, fs.anon or "aws_access_key_id" in client) | client
-    return S3Options(client, dict(fs.config_kwargs), fs.s3_additional_kwargs | fs.req_kw, profile, fs.anon)
-
-
-def _session_settings(session: Any, has_credentials: bool) -> dict[str, Any]:
-    """A session cannot cross processes, so each save takes along the credentials that it holds now."""
-    from fsspec.asyn import get_loop, sync
-
-    async def freeze() -> Any:
-        credentials = await session.get_credentials()
-        return credentials and await credentials.get_frozen_credentials()
-
-    settings = _present(region_name=session.get_config_variable("region"))
-    if not has_credentials and (frozen := sync(get_loop(), freeze)):
-        settings |= _present(
-            aws_access_key_id=frozen.access_key, aws_secret_access_key=frozen.secret_key, aws_session_token=frozen.token
-        )
-    return settings
+        client = _present(region_name=session.get_config_variable("region")) | client
+        if not (fs.anon or "aws_access_key_id" in client):
+            lender = sessions.adopt(session)
+    return S3Options(client, dict(fs.config_kwargs), fs.s3_additional_kwargs | fs.req_kw, profile, fs.anon, lender)
 
 
 def from_pyarrow(fs: Any) -> S3Options | None:

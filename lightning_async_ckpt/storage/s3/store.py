@@ -1,12 +1,13 @@
 """The store interface on S3."""
 
-import uuid
+import copy
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
+from ..._util.units import MIB
 from ...errors import (
     NotFoundError,
     ObjectChangedError,
@@ -15,11 +16,10 @@ from ...errors import (
     TransientStoreError,
     UploadLostError,
 )
-from ...units import MIB
 from .. import urls
 from ..base import Entry, Features, Part, Reader, Store, Unfinished, Upload, check_small
 from ..retry import Retry
-from .client import Client, split
+from .client import Client, DamagedInTransitError, split
 from .internals import fill
 from .options import S3Options
 from .upload import MultipartUpload, SingleUpload, crc_header, md5_header
@@ -30,22 +30,33 @@ _DELETE_BATCH = 1000
 class S3Store(Store):
     can_copy = True
 
-    def __init__(self, options: S3Options, impatient: bool = False) -> None:
-        self._options = options
-        self._client = Client(options, impatient)
+    def __init__(self, options: S3Options) -> None:
+        self._client = Client(options)
+        self._quick_client = Client(options, impatient=True)  # a wrong endpoint must show in seconds
         self._copy_quirks: set[str] = set()
 
     def _call(self, operation: str, url: str, **parameters: Any) -> Any:
         return self.retry(lambda: self._client.call(operation, url, **parameters))
 
+    def connect(self) -> None:
+        with self._client.explained("a connection", "the store"):
+            self._client.connect()
+
+    def _impatient(self) -> "S3Store":
+        quick = copy.copy(self)
+        quick._client = self._quick_client
+        return quick
+
     def check(self, folder: str) -> Features:
-        # Short timeouts of its own: a wrong endpoint must show in seconds.
-        quick = S3Store(self._options, impatient=True)
-        quick.retry = self.retry
-        return quick._probe(folder)
+        return self._impatient()._probe(folder)
+
+    def check_access(self, folder: str) -> None:
+        quick, probe = self._impatient(), urls.temporary_name(folder)
+        quick.put(probe, b"probe")
+        quick.delete([probe])
 
     def _probe(self, folder: str) -> Features:
-        probe = urls.join(folder, f"{urls.BOOKKEEPING}.{uuid.uuid4().hex}.partial")
+        probe = urls.temporary_name(folder)
         try:
             self.put(probe, b"first")
         except NotFoundError:
@@ -75,13 +86,17 @@ class S3Store(Store):
             return False
         upload_id = self._call("CreateMultipartUpload", probe, ChecksumAlgorithm="CRC32")["UploadId"]
         wrong: dict[str, Any] = crc_header(1)
-        try:
-            self._client.call("UploadPart", probe, UploadId=upload_id, PartNumber=1, Body=b"probe", **wrong)
-        except StoreError:
+
+        def is_refused() -> bool:
+            with suppress(DamagedInTransitError, RequestRejectedError):
+                self._client.call("UploadPart", probe, UploadId=upload_id, PartNumber=1, Body=b"probe", **wrong)
+                return False
             return True
+
+        try:
+            return self.retry(is_refused)
         finally:
             self.abort(Unfinished(probe, upload_id))
-        return False
 
     def _probe_upload(self, probe: str, use_crc: bool) -> None:
         upload = MultipartUpload(self._client, self.retry, probe, use_crc, set())
@@ -96,7 +111,7 @@ class S3Store(Store):
     def stat(self, url: str) -> Entry | None:
         with suppress(NotFoundError):
             if split(url)[1]:
-                head = self._call("HeadObject", url)
+                head = self.retry(lambda: self._client.head(url))
                 return Entry(url, head["ContentLength"], head["LastModified"].timestamp())
         return None
 
@@ -122,12 +137,7 @@ class S3Store(Store):
     def open(self, url: str) -> Reader:
         if not split(url)[1]:
             raise NotFoundError(f"Checkpoint file not found: {url} is a bucket.")
-        try:
-            head = self._call("HeadObject", url)
-        except StoreError:
-            # A reply to HEAD has no body, so only a GET tells the cause.
-            self._call("GetObject", url, Range="bytes=0-0")["Body"].close()
-            head = self._call("HeadObject", url)
+        head = self.retry(lambda: self._client.head(url))
         return _S3Reader(self._client, self.retry, url, head["ContentLength"], head["ETag"])
 
     def get(self, url: str, limit: int = 256 * MIB) -> bytes | None:

@@ -3,17 +3,27 @@
 import base64
 import hashlib
 import io
+import time
 import uuid
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from ...errors import NotFoundError, ObjectChangedError, RequestRejectedError, StoreError, UploadLostError
+from ...errors import (
+    NoAnswerError,
+    NotFoundError,
+    ObjectChangedError,
+    RequestRejectedError,
+    StoreError,
+    UploadLostError,
+)
 from ..base import Pace, Part, StoredRange, Unfinished, Upload
 from ..retry import Retry
-from .client import Client, NoAnswerError, split
+from .client import Client, split
 
 _TOKEN = "async-ckpt-upload"
+_LARGEST_SEND = 2 << 20
+_QUICK_SEND = 0.25  # seconds; a socket's timeout covers one whole send
 
 
 def md5_header(views: Iterable[memoryview | bytes]) -> dict[str, str]:
@@ -43,19 +53,24 @@ class _Body:
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
         if (offset, whence) != (0, io.SEEK_SET):
             raise io.UnsupportedOperation("a part can only be rewound")
-        self._views, self._position = deque(self._part.views), 0
+        self._views, self._position = deque(filter(None, self._part.views)), 0
+        self._stride, self._read_at = 0, -_QUICK_SEND
 
     def read(self, size: int = -1) -> memoryview | bytes:
-        wanted = size if size >= 0 else self._part.size
-        pieces = []
-        while self._views and wanted:
+        """Its callers only send what they get, so on a fast link it returns far more than the `size` asked for."""
+        now = time.monotonic()
+        self._stride = min(2 * self._stride, _LARGEST_SEND) if now - self._read_at < _QUICK_SEND else max(size, 1)
+        self._read_at = now
+        pieces: list[memoryview] = []
+        gathered = 0
+        # Small records are joined, since a packet for each would be far slower. Large ones go as they are.
+        while self._views and (size < 0 or not pieces or gathered + len(self._views[0]) <= size):
             view = self._views.popleft()
-            if len(view) > wanted:
-                self._views.appendleft(view[wanted:])
-                view = view[:wanted]
+            if size >= 0 and len(view) > self._stride:
+                self._views.appendleft(view[self._stride :])
+                view = view[: self._stride]
             pieces.append(view)
-            wanted -= len(view)
-        # Small records are joined: a packet for each would be far slower.
+            gathered += len(view)
         chunk = pieces[0] if len(pieces) == 1 else b"".join(pieces)
         self._position += len(chunk)
         self._pace(len(chunk))
@@ -159,6 +174,6 @@ class MultipartUpload(Upload):
 
     def _head(self, url: str) -> Any:
         try:
-            return self._retry(lambda: self._client.call("HeadObject", url))
+            return self._retry(lambda: self._client.head(url))
         except NotFoundError:
             return {}

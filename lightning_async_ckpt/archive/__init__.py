@@ -1,1 +1,0 @@
-"""The zip container of `torch.save`, written and read without torch."""

@@ -1,0 +1,1 @@
+"""How a checkpoint of many files becomes current, and how checkpoints and their litter go."""

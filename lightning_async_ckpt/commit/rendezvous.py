@@ -1,0 +1,223 @@
+"""How the ranks of one save agree on its folder and its outcome, through storage alone.
+
+Each rank stores its files and then a receipt. Rank 0 commits once it has read every receipt, and
+then deletes them: a receipt that vanishes means "committed". A file named `failed` means the opposite.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import CheckpointError
+from ..format import styles
+from ..format.manifest import Manifest, Shard, StoredFile, files_from_json, files_to_json
+from ..format.stamp import Stamp
+from ..storage import urls
+from ..storage.base import Features, Store
+from ..storage.retry import Retry
+from . import pointer
+from .patience import Grace, Patience
+
+FAILED = "failed"
+RECEIPT = "receipt-"
+
+Turn = Callable[[], AbstractContextManager[bool]]
+"""Held while a path changes. It gives False if a newer save has overtaken this one and must stay there."""
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    folder: str
+    files: dict[str, StoredFile]
+    patience: float  # how long its rank waits for the commit, so that `gc` keeps off
+    index: Any = None
+    step: int | None = None
+
+    def encode(self) -> bytes:
+        fields = {"folder": self.folder, "patience": self.patience, "index": self.index, "step": self.step}
+        return json.dumps(fields | {"files": files_to_json(self.files)}).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Receipt":
+        fields = json.loads(data)
+        files, patience = files_from_json(fields["files"]), float(fields["patience"])
+        return cls(fields["folder"], files, patience, fields["index"], fields.get("step"))
+
+
+class PeerFailedError(CheckpointError):
+    """The save failed on another rank, and can never commit."""
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+
+
+class Rendezvous:
+    def __init__(self, store: Store, features: Features, url: str, stamp: Stamp, shard: Shard) -> None:
+        self._store, self._features, self._url, self._stamp, self._shard = store, features, url, stamp, shard
+        self._style = styles.STYLES[shard.style]
+        self.awaited: str | None = None  # whom it waits for just now
+        self._room = urls.join(url, urls.BOOKKEEPING, stamp.save_id)
+        self._claim = urls.join(url, urls.BOOKKEEPING, f"claim-{shard.tag}")
+        self._receipt = urls.join(self._room, f"{RECEIPT}{shard.rank}")
+        self._failure = urls.join(self._room, FAILED)
+        self._follower_pause = 1 + shard.world_size / 256
+        self._may_commit = False  # whether a commit could still happen without this rank
+        self._all_have_heard_at = 0.0
+
+    def choose_folder(self) -> str:
+        """The tag itself if nothing has used it, or else a fresh name. Every rank gets the same answer."""
+        store, tag, save_id = self._store, self._shard.tag, self._stamp.save_id
+        fresh = styles.fresh_folder(tag, save_id)
+        if not self._style.has_tags or not self._features.exclusive_create:
+            return fresh
+        decision = urls.join(self._room, "folder")
+        if (chosen := store.get(decision)) is None:
+            # The claim shuts out other jobs; the decision, written once, binds this job's ranks.
+            store.create(self._claim, save_id.encode())
+            free = store.get(self._claim) == save_id.encode() and not store.children(urls.join(self._url, tag))
+            store.create(decision, (tag if free else fresh).encode())
+            chosen = store.get(decision)
+        return tag if chosen == tag.encode() else fresh
+
+    def hand_in(self, receipt: Receipt) -> None:
+        if self._shard.rank:
+            self._may_commit = True
+            if not self._is_published(receipt):  # it is, where a restarted uploader repeats this step
+                self._store.put(self._receipt, receipt.encode())
+
+    def _is_published(self, receipt: Receipt) -> bool:
+        manifest = Manifest.read(self._store, urls.join(self._url, receipt.folder))
+        return manifest is not None and manifest.stamp.save_id == self._stamp.save_id
+
+    def settle(self, receipt: Receipt, grace: Grace = lambda: None, turn: Turn = lambda: nullcontext(True)) -> None:
+        """Return once the save is committed, or its path has gone to a newer one."""
+        patience = Patience(self._store, self._url, self._stamp.save_id, self._shard.rank, receipt.patience, grace)
+        if self._shard.rank:
+            self._follow(patience)
+        else:
+            self._lead(receipt, patience, turn)
+
+    def _lead(self, own: Receipt, patience: Patience, turn: Turn) -> None:
+        store, shard = self._store, self._shard
+        folder = urls.join(self._url, own.folder)
+        manifest, content = Manifest.read(store, folder), None
+        resumed = manifest is not None and manifest.stamp.save_id == self._stamp.save_id
+        resumed = resumed and (not shard.move_pointer or self._style.current_folder(store, self._url) == own.folder)
+        if not (manifest and resumed):
+            receipts = self._collect(own, patience)
+            self._check_agreement(receipts)
+            files = {name: file for receipt in receipts for name, file in receipt.files.items()}
+            manifest = Manifest(self._stamp, shard.style, shard.tag, shard.world_size, files)
+            manifest.check_present(folder, store.walk(folder))
+            if shard.move_pointer:
+                content = self._style.pointer_to(own.folder, [receipt.index for receipt in receipts])
+        with turn() as is_newest:
+            previous = None
+            if not is_newest:
+                store.delete([urls.join(folder, name) for name in manifest.files])
+                store.prune(folder)
+            elif not resumed:
+                self._may_commit = True
+                previous = pointer.publish(store, self._url, own.folder, manifest, shard.root_files, content)
+            self._clear_room()
+            if is_newest and (shard.move_pointer or previous is None or styles.tag_of(previous) != shard.tag):
+                with suppress(CheckpointError):  # the save stands; `gc` finds what stays
+                    pointer.retire(store, self._url, own.folder, manifest, previous)
+
+    def _check_agreement(self, receipts: list[Receipt]) -> None:
+        own = receipts[0]
+        if others := [rank for rank, receipt in enumerate(receipts) if receipt.step != own.step]:
+            raise CheckpointError(
+                f"{name_ranks(others)} saved step {receipts[others[0]].step} where rank 0 saved step {own.step}, so a "
+                "rank has skipped a save. Every rank must make the same saves, in the same order."
+            )
+        if any(receipt.folder != own.folder for receipt in receipts):
+            raise CheckpointError("the ranks chose different folders. Do they all reach the same store?")
+
+    def _collect(self, own: Receipt, patience: Patience) -> list[Receipt]:
+        receipts = {0: own}
+        with ThreadPoolExecutor(16) as pool:
+            for _ in patience.polls(0.02, 0.25):
+                new = [rank for rank in self._ranks_present() if rank not in receipts]
+                fetched = pool.map(lambda rank: self._store.get(urls.join(self._room, f"{RECEIPT}{rank}")), new)
+                receipts |= {rank: Receipt.decode(data) for rank, data in zip(new, fetched, strict=True) if data}
+                if len(receipts) == self._shard.world_size:
+                    self.awaited = None
+                    return [receipts[rank] for rank in sorted(receipts)]
+                missing = [rank for rank in range(self._shard.world_size) if rank not in receipts]
+                self.awaited = name_ranks(missing)
+        raise self._timeout(missing, patience.seconds)
+
+    def _ranks_present(self) -> list[int]:
+        names = [urls.name(entry.url) for entry in self._store.children(self._room)]
+        if FAILED in names:
+            self._raise_if_failed()
+        return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
+
+    def _follow(self, patience: Patience) -> None:
+        # The more ranks, the rarer their looks, so that together they never press the store.
+        self.awaited = "rank 0's commit"
+        first_pause = 0.02 + self._shard.world_size / 256
+        for _ in patience.polls(first_pause, self._follower_pause):
+            waiting = self._store.stat(self._receipt)
+            self._raise_if_failed()
+            if not waiting:
+                return
+        present = self._ranks_present()
+        raise self._timeout(
+            [rank for rank in range(1, self._shard.world_size) if rank not in present] or [0], patience.seconds
+        )
+
+    def _raise_if_failed(self) -> None:
+        if data := self._store.get(self._failure):
+            failure = json.loads(data)
+            self._may_commit &= not failure["final"]
+            raise PeerFailedError(f"rank {failure['rank']} reports: {failure['reason']}")
+
+    def _timeout(self, ranks: list[int], seconds: float) -> CheckpointError:
+        return CheckpointError(
+            f"{name_ranks(ranks)} did not finish within {seconds:g} s. "
+            "Look in that rank's log; if it is only slow, raise commit_timeout."
+        )
+
+    def _clear_room(self) -> None:
+        store = self._store
+        store.delete([entry.url for entry in store.walk(self._room)])
+        if store.get(self._claim) == self._stamp.save_id.encode():
+            store.delete([self._claim])
+        store.prune(self._room)
+        if not store.walk(urls.parent(self._room)):
+            store.prune(urls.parent(self._room))
+
+    def withdraw(self, error: Exception, stored: list[str]) -> bool:
+        """Tell the other ranks of a failure, and delete this rank's files if no commit can need them.
+
+        Returns whether the store took the news; if it did not, the save can still be tried again.
+        """
+        store = self._store.with_retry(Retry(5))
+        with suppress(CheckpointError):
+            if not isinstance(error, PeerFailedError):
+                failure = {"rank": self._shard.rank, "reason": str(error), "final": not self._may_commit}
+                store.put(self._failure, json.dumps(failure).encode())
+            self._all_have_heard_at = time.monotonic() + 2 * self._follower_pause + 1
+            if not self._may_commit:
+                store.delete([self._receipt, *stored])
+            return True
+        return False
+
+    def erase(self) -> None:
+        """After `withdraw`, where the job is gone and the path was this save's alone: leave nothing there."""
+        time.sleep(max(0.0, self._all_have_heard_at - time.monotonic()))
+        store = self._store.with_retry(Retry(5))
+        with suppress(CheckpointError):
+            files = [entry.url for entry in store.walk(self._url)]
+            only_notes = all(urls.is_inside(file, urls.parent(self._room)) for file in files)
+            if (self._shard.rank == 0 and not self._may_commit) or only_notes:
+                store.delete(files)
+                store.prune(self._url)

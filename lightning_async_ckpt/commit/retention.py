@@ -1,0 +1,91 @@
+"""Remove and link whole checkpoints, single-file or sharded."""
+
+import itertools
+import posixpath
+import uuid
+
+from ..errors import CheckpointError, NotFoundError
+from ..format import catalog, styles
+from ..format.manifest import Manifest
+from ..storage import urls
+from ..storage.base import Store
+from ..storage.copying import copy_file
+from ..storage.heartbeat import Heartbeat
+from . import pointer
+from .rendezvous import FAILED
+
+
+def remove(store: Store, url: str, last_save_id: str | None = None) -> None:
+    """Remove the checkpoint at `url`, sparing what faster ranks have stored there for saves after `last_save_id`."""
+    if url == "/" or urls.parent(url).endswith(":/"):
+        raise CheckpointError(f"{url} is a whole bucket or disk, not a checkpoint.")
+    if store.is_link(url) or store.stat(url):
+        store.delete([url])
+        return
+    files = [entry.url for entry in store.walk(url) if not _is_spared(urls.relative(entry.url, url), last_save_id)]
+    # The pointer goes first, so that readers see the checkpoint whole or not at all.
+    pointers = [file for file in files if urls.relative(file, url) in styles.POINTERS]
+    store.delete(pointers)
+    links = [entry.url for entry in store.children(url) if entry.is_folder and store.is_link(entry.url)]
+    store.delete([*links, *(file for file in files if file not in pointers)])
+    store.prune(url)
+
+
+def _is_spared(name: str, last_save_id: str | None) -> bool:
+    match = styles.SAVE_ID.search(name)
+    if not (match and last_save_id):
+        return False
+    run, number = last_save_id.split("-")
+    # Other ranks may still be waiting to hear of a failure.
+    return match.group(1) == run and (int(match.group(2)) > int(number) or urls.name(name) == FAILED)
+
+
+def link(store: Store, source: str, url: str) -> None:
+    """Make `url` show the checkpoint at `source`: a symbolic link where there are any, and a copy elsewhere."""
+    if not store.symlink(source, url):
+        copy(store, source, url)
+
+
+def keep_aside(store: Store, url: str, save_id: str) -> str | None:
+    """Copy a checkpoint at `url`, unless it is the save `save_id`, to a free name. Returns that name."""
+    found = catalog.examine(store, url)
+    if found is None or found.state != "committed" or (found.stamp and found.stamp.save_id == save_id):
+        return None
+    stem, suffix = posixpath.splitext(url)
+    names = (f"{stem}-v{version}{suffix}" for version in itertools.count(1))
+    free = next(name for name in names if not (store.stat(name) or store.children(name)))
+    copy(store, url, free)
+    return free
+
+
+def copy(store: Store, source: str, url: str) -> None:
+    if store.stat(source):
+        _copy_files(store, urls.parent(url), {source: url})
+        return
+    for style in styles.STYLES.values():
+        name = style.current_folder(store, source)
+        if name and (manifest := Manifest.read(store, urls.join(source, name))):
+            _copy_sharded(store, source, name, manifest, url)
+            return
+    raise NotFoundError(f"Checkpoint file not found: {source}")
+
+
+def _copy_files(store: Store, home: str, targets: dict[str, str]) -> None:
+    heartbeat, failed = Heartbeat(store, home, uuid.uuid4().hex, list(targets.values())), True
+    try:
+        for source, target in targets.items():
+            copy_file(store, source, target)
+        failed = False
+    finally:
+        heartbeat.stop(may_have_litter=failed)
+
+
+def _copy_sharded(store: Store, source: str, name: str, manifest: Manifest, url: str) -> None:
+    target = styles.fresh_folder(manifest.tag, manifest.stamp.save_id)
+    _copy_files(store, url, {urls.join(source, name, file): urls.join(url, target, file) for file in manifest.files})
+    scripts = [entry.url for entry in store.children(source) if entry.url.endswith(".py")]
+    root_files = {urls.name(script): store.get(script) or b"" for script in scripts}
+    style = styles.STYLES[manifest.style]
+    content = style.moved_pointer(style.read_pointer(store, source) or b"", target)
+    previous = pointer.publish(store, url, target, manifest, root_files, content)
+    pointer.retire(store, url, target, manifest, previous)

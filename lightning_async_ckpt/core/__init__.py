@@ -1,0 +1,1 @@
+"""The saver, which knows no framework and no training loop."""

@@ -1,0 +1,82 @@
+"""Which save holds which part of the arena."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from .._util.memory import available_memory, mappable_size
+from .._util.units import MIB
+from ..settings import Settings
+from ..snapshot.arena import Arena, Lease
+from ..snapshot.devices import Device
+from ..snapshot.staging import Placement, Snapshot, space_needed
+from ..uploader.messages import Consumed, Event, Outcome, Released
+
+_SLACK = 32 * MIB  # checkpoints of one run differ a little in size
+
+
+@dataclass(slots=True)
+class SharedCopy:
+    """A snapshot that the next save may share, because no tensor changes in between."""
+
+    placement: Placement | None = None
+    snapshot: Snapshot | None = None
+
+
+@dataclass(slots=True)
+class Holding:
+    leases: list[Lease] = field(default_factory=list)
+    consumed: int = 0  # of a streamed save's bytes
+    ended: bool = False
+
+
+class Leases:
+    def __init__(self, settings: Settings, sharers: int) -> None:
+        """`sharers` is the number of processes on this node that hold an arena each."""
+        self._budget = settings.memory_budget
+        self.arena = Arena(min(self._budget or max(available_memory() // 2 // sharers, 16 * MIB), mappable_size()))
+        self._largest = 0
+        self._holdings: dict[int, Holding] = {}
+
+    def warm(self, size: int, device: Device | None) -> None:
+        """For two saves, since one may come while the other uploads."""
+        self.arena.warm(size, device, spare=size if 2 * size <= self.arena.capacity else 0)
+
+    def open(self, op: int, size: int) -> Holding:
+        self._largest = max(self._largest, size)
+        return self._holdings.setdefault(op, Holding())
+
+    def attempt(self, size: int) -> Callable[[], Lease | None]:
+        return lambda: self.arena.try_lease(size, self._budget or 2 * self._largest + _SLACK)
+
+    def share(
+        self, holding: Holding, shared: SharedCopy | None, storages: list[torch.UntypedStorage]
+    ) -> dict[int, int]:
+        """The offsets of the storages that are in the arena already. If there are any, the rest has a lease."""
+        if not (shared and shared.placement and self.arena.share(shared.placement.lease)):
+            return {}
+        holding.leases.append(shared.placement.lease)
+        # No waiting here: the memory to wait for might be the lease just shared.
+        if own := self.attempt(space_needed(shared.placement.missing(storages)))():
+            holding.leases.append(own)
+            return shared.placement.index()
+        self._release(holding)
+        return {}
+
+    def note(self, event: Event) -> None:
+        with self.arena.changed:
+            if isinstance(event, Released | Outcome):
+                self.close(event.op)
+            elif isinstance(event, Consumed) and (holding := self._holdings.get(event.op)):
+                holding.consumed = event.total
+                self.arena.changed.notify_all()
+
+    def close(self, op: int) -> None:
+        if holding := self._holdings.pop(op, None):
+            holding.ended = True
+            self._release(holding)
+
+    def _release(self, holding: Holding) -> None:
+        while holding.leases:
+            self.arena.release(holding.leases.pop())

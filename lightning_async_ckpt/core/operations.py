@@ -1,0 +1,221 @@
+"""Issue saves, removals and links, and bring their outcomes back to the caller's thread."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+from .._util import critical
+from .._util.reporting import log
+from ..commit import retention
+from ..errors import CheckpointError
+from ..format import styles
+from ..format.stamp import Stamp
+from ..settings import Settings
+from ..snapshot.capture import RankFiles
+from ..storage import urls
+from ..storage.access import Access
+from ..storage.base import Features
+from ..storage.retry import Retry
+from ..tiers.local import Spilled
+from ..uploader import messages
+from ..uploader.client import Hosting
+from . import lifecycle
+from .channel import Channel
+from .ledger import Ledger, Removal
+from .options import SaveOptions
+from .ticket import Ticket
+from .tickets import Tickets, await_all
+
+_OPS = itertools.count(1)  # for the whole process, since an uploader may serve one saver after another
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+class Operations:
+    def __init__(self, settings: Settings, access: Access, features: dict[str, Features]) -> None:
+        self._settings, self._access, self._features = settings, access, features
+        self.sharers = 1  # the processes on this node that save, and so share its memory
+        self.hosting: Hosting = "child"
+        self.channel: Channel | None = None
+        self.ledger, self.tickets = Ledger(_OPS), Tickets()
+        self.last_write: Ticket | None = None
+        self._held_removals: dict[int, Ticket] = {}
+        self.join_run(new_run_id())
+
+    def join_run(self, run_id: str) -> None:
+        self._run, self._sharded_saves = run_id, 0
+
+    def open(self) -> Channel:
+        if self.channel is None:
+            self.channel = lifecycle.open_channel(self._settings, self.sharers, self.hosting)
+            self.channel.on_event = self.tickets.on_event
+        return self.channel
+
+    def save(self, files: RankFiles, url: str, options: SaveOptions) -> Ticket:
+        started, shard = options.started or time.perf_counter(), files.shard
+        spec = (Access(options.storage_options) if options.storage_options else self._access).spec(url)
+        if shard:
+            self._sharded_saves += 1
+        else:
+            spec.backend.check_file_name(url)
+        save_id = self._last_save_id() if shard else uuid.uuid4().hex
+        stamp = Stamp(save_id, options.step, time.time(), options.author)
+        comment = stamp.comment()
+        layout = tuple(
+            messages.File(name, tuple(c.archive(comment if styles.is_stamped(name) else b"") for c in captures))
+            for name, captures in files.files.items()
+        )
+        storages = files.storages()
+        ticket = Ticket(self.ledger.new_op(), "save", url, options.step, shard.rank if shard else 0)
+        ticket.size = sum(storage.nbytes() for storage in storages)
+        features = next((found for folder, found in self._features.items() if urls.is_within(url, folder)), None)
+        request = messages.Save(ticket.op, url, spec, features, stamp, layout, shard=shard)
+        request = replace(request, disposable=options.disposable, name_was_free=options.name_was_free)
+        # Ranks could not agree on which shards to skip.
+        may_skip = self._settings.when_full == "supersede" and not shard
+        obsolete = self.ledger.replaced_by(url, options.series) if may_skip else []
+
+        def accept() -> None:
+            self.tickets.add(ticket)
+            self.ledger.write(ticket.op, url, options.series)
+            self.last_write = ticket
+
+        channel = self.open()
+        with channel.paused() if options.overlap is False else nullcontext():
+            channel.save(request, storages, options, obsolete, accept)
+            ticket.pause += time.perf_counter() - started
+            if options.overlap is False:
+                self.settle(url)
+        return ticket
+
+    def _last_save_id(self) -> str:
+        return f"{self._run}-{self._sharded_saves}"
+
+    def upload(self, entry: Spilled) -> None:
+        ticket = Ticket(self.ledger.new_op(), "save", entry.url, entry.stamp.step, recovered=True)
+        ticket.rank = entry.shard.rank if entry.shard else 0
+        request = messages.Save(ticket.op, entry.url, self._access.spec(entry.url), None, entry.stamp)
+        self._submit(ticket, replace(request, shard=entry.shard, recovered=True, spilled=entry.folder))
+
+    def link(self, source: str, url: str) -> Ticket:
+        ticket = self.last_write = Ticket(self.ledger.new_op(), "link", url)
+        after = self.ledger.link(ticket.op, url, source)
+        self._submit(ticket, messages.Link(ticket.op, url, self._access.spec(url), after, source))
+        return ticket
+
+    def _submit(self, ticket: Ticket, operation: messages.Operation) -> None:
+        channel = self.open()
+        channel.outbox.uploader(operation.spec)  # which may fail
+        self.tickets.add(ticket)
+        channel.submit(operation)
+
+    def remove(self, url: str) -> Ticket:
+        ticket = Ticket(self.ledger.remove(url), "remove", url)
+        self._held_removals[ticket.op] = ticket
+        self._send_removals()
+        return ticket
+
+    def release(self, hold: int, after_last_write: bool = False) -> None:
+        self.ledger.release(hold, after_last_write)
+        self._send_removals()
+
+    def _send_removals(self) -> None:
+        due, void = self.ledger.take_removals()
+        for ticket in filter(None, (self._held_removals.pop(op, None) for op in void)):
+            self.tickets.add(ticket)
+            self.tickets.on_event(messages.Dropped(ticket.op))
+        for removal in due:
+            self._send_removal(removal, self._held_removals.pop(removal.op, Ticket(removal.op, "remove", removal.url)))
+
+    def _send_removal(self, removal: Removal, ticket: Ticket) -> None:
+        op, url, spec = removal.op, removal.url, self._access.spec(removal.url)
+        if self.channel:
+            self._submit(ticket, messages.Remove(op, url, spec, removal.after, self._last_save_id()))
+            return
+        self.tickets.add(ticket)
+        try:  # nothing is pending, so it is not worth starting an uploader
+            retention.remove(spec.open().with_retry(Retry(self._settings.retry_timeout)), url)
+            self.tickets.on_event(messages.Committed(op))
+        except CheckpointError as error:
+            self.tickets.on_event(messages.Failed(op, str(error)))
+
+    @critical.section()
+    def fence(self, on_host: bool = False) -> None:
+        for op, seconds in (self.channel.fence(on_host) if self.channel else {}).items():
+            self.tickets.add_pause(op, seconds)
+
+    def hurry(self) -> None:
+        """Put the saves of the newest step ahead of all older work."""
+        saves = [ticket for ticket in self.tickets.pending() if ticket.action == "save"]
+        if saves and self.channel:
+            newest = [ticket for ticket in saves if ticket.step is not None and ticket.step == saves[-1].step]
+            self.channel.outbox.announce(messages.Hurry(tuple(ticket.op for ticket in newest or saves[-1:])))
+
+    @critical.section()
+    def poll(self) -> None:
+        first_error = None
+        for ticket in self.tickets.take_ended():
+            assert ticket.state != "pending"
+            self.ledger.end(ticket.op, ticket.state)
+            if ticket.state == "dropped" and ticket.action == "save":
+                log.info("Skipped %s: a newer checkpoint superseded it.", ticket.url)
+            while ticket.callbacks:
+                ticket.callbacks.pop(0)(ticket)
+            self._send_removals()
+            if ticket.error and (first_error or ticket.recovered or self._settings.on_error == "warn"):
+                log.warning("%s", ticket.error)
+            elif ticket.error:
+                first_error = ticket.error
+        if first_error:
+            self.ledger.forgive()
+            raise first_error
+
+    @contextmanager
+    def impatient(self) -> Iterator[None]:
+        with self.channel.paused(impatient=True) if self.channel else nullcontext():
+            yield
+
+    def await_path(self, url: str) -> None:
+        """Like `settle`, but it leaves the outcomes to the next poll."""
+        self._await([ticket for ticket in self.tickets.pending() if urls.is_within(ticket.url, url)], None)
+
+    def settle(self, url: str) -> None:
+        self.await_path(url)
+        self.poll()
+
+    def _await(self, tickets: list[Ticket], timeout: float | None, progress: bool = False) -> None:
+        if tickets:
+            with self.impatient():
+                self.fence()
+                await_all(tickets, timeout, progress)
+
+    def wait(self, timeout: float | None, progress: bool) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self.tickets:  # callbacks may issue more
+            self._await(self.tickets.pending(), deadline and max(0.0, deadline - time.monotonic()), progress)
+            self.poll()
+        self.ledger.forgive()
+
+    def close(self, keep_warm: bool = False) -> None:
+        channel, self.channel = self.channel, None
+        if channel is None:
+            return
+        abandoned = self.tickets.pending()
+        if keep_warm and not abandoned and self.hosting == "child":
+            lifecycle.park(channel)
+        else:
+            if abandoned:
+                channel.outbox.announce(messages.Cancel(None))
+            lifecycle.close_channel(channel, timeout=1 if abandoned else 10)
+        for ticket in abandoned:
+            self.tickets.on_event(messages.Failed(ticket.op, "it was cancelled."))
+        for ticket in self.tickets.take_ended() if abandoned else ():
+            if ticket.error:
+                log.error("%s", ticket.error)
+        # Nothing tells the next uploader which of these writes failed.
+        self.ledger, self._held_removals = Ledger(_OPS), {}

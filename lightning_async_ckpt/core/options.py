@@ -1,0 +1,26 @@
+"""How one save is to be made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..snapshot.ownership import Ownership
+from .leases import SharedCopy
+
+
+@dataclass(frozen=True, slots=True)
+class SaveOptions:
+    step: int | None = None
+    # False waits for the commit. None leaves it to the training run, and does not wait without one.
+    overlap: bool | None = None
+    # Each save of a series makes the one before it obsolete. By default, a series is the saves to one path.
+    series: str | None = None
+    author: str | None = None  # goes into the stamp
+    name_was_free: bool = False  # so what lies at the path by the commit is another job's, and is kept aside
+    disposable: bool = False  # the path is this save's alone: erase it if this process goes first
+    consolidate: bool = False  # one file of full weights, in place of shards
+    barrier_follows: bool = False  # on every rank, so the others can be kept waiting for any length of time
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    ownership: Ownership = field(default_factory=Ownership)
+    shared_copy: SharedCopy | None = None
+    started: float | None = None  # `time.perf_counter()` when training stopped for it

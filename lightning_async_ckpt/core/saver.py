@@ -1,0 +1,276 @@
+"""The framework-free face of the core: save, load, remove, wait."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .._util.patching import shadowed
+from .._util.reporting import log, show_log, waiting_for
+from ..errors import CheckpointError, NoAnswerError, NoCredentialsError, NotFoundError, WaitTimeoutError
+from ..format.catalog import examine, taken_at
+from ..format.manifest import Shard
+from ..restore import loader
+from ..restore.sources import Sources
+from ..settings import Place, Settings
+from ..snapshot import devices
+from ..snapshot.capture import Capture, RankFiles
+from ..snapshot.ownership import Ownership
+from ..storage import urls
+from ..storage.access import Access
+from ..storage.base import Features, Store
+from ..storage.retry import Retry
+from ..tiers.local import LocalTier
+from ..uploader import messages
+from . import lifecycle
+from .leases import SharedCopy
+from .operations import Operations
+from .options import SaveOptions
+from .ticket import Ticket
+
+# At the start, these point to a wrong setting. A store that answers, if only to say that it is busy, gets more time.
+_QUICK_VERDICTS: dict[type[Exception], float] = {NoAnswerError: 2.0, NoCredentialsError: 4.0}
+_CHECK_SECONDS = 60.0
+
+
+class Saver:
+    """Use it from one thread. Saves, removals and links return at once, and take effect in the order issued."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings = settings or Settings.read()
+        self.access = Access(settings.storage_options, settings.filesystem)
+        self.tier = LocalTier(settings.spill_dir, settings.spill_limit) if settings.spill_dir else None
+        self.features: dict[str, Features] = {}  # of the folders that were checked
+        self._failing: dict[int, str] = {}
+        self._shared_copy: SharedCopy | None = None
+        self._disposable: str | None = None
+        if settings.url:
+            self.access.locate(settings.url)  # a mistyped one is refused now
+        self._reset()
+        show_log()
+        lifecycle.follow(self)
+
+    def _reset(self) -> None:
+        self.operations = Operations(self.settings, self.access, self.features)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Saver, (self.settings,)
+
+    def save(
+        self,
+        state: Any,
+        place: Place,
+        *,
+        step: int | None = None,
+        ownership: Ownership | None = None,
+        series: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Ticket:
+        """Save `state` as one file.
+
+        With `when_full="supersede"`, it may replace a queued save to the same path, or of the same `series`.
+        """
+        options = SaveOptions(step, series=series, storage_options=storage_options, started=time.perf_counter())
+        options = replace(options, ownership=ownership or Ownership())
+        return self.submit(RankFiles.single(state, options.ownership.frozen), place, options)
+
+    def save_shard(
+        self,
+        files: Mapping[str, Sequence[Capture]],
+        place: Place,
+        shard: Shard,
+        *,
+        step: int | None = None,
+        ownership: Ownership | None = None,
+        started: float | None = None,
+    ) -> Ticket:
+        """Save this rank's files of a sharded checkpoint. Every rank makes the same calls in the same order."""
+        options = SaveOptions(step, ownership=ownership or Ownership(), started=started)
+        return self.submit(RankFiles(files, shard), place, options)
+
+    def submit(self, files: RankFiles, place: Place, options: SaveOptions) -> Ticket:
+        """The way down for every save."""
+        url = self.access.locate(place)
+        shared_copy, disposable = (
+            options.shared_copy or self._shared_copy,
+            options.disposable or url == self._disposable,
+        )
+        return self.operations.save(files, url, replace(options, shared_copy=shared_copy, disposable=disposable))
+
+    def remove(self, place: Place) -> Ticket:
+        """Remove a checkpoint once the save before this call has committed, and never if that fails."""
+        return self.operations.remove(self.access.locate(place))
+
+    def link(self, source: Place, place: Place) -> Ticket:
+        """Make `place` show the checkpoint at `source`, once that has committed."""
+        return self.operations.link(self.access.locate(source), self.access.locate(place))
+
+    def load(self, place: Place, map_location: Any = None, weights_only: bool | None = None) -> Any:
+        """`torch.load`, after any pending save of that path. Raises FileNotFoundError or CheckpointError."""
+        url = self.access.locate(place)
+        self.settle(url)
+        sources = self.sources(url)
+        try:
+            with self.waiting_for(f"{url} to load"):
+                return loader.load(sources, url, map_location, weights_only)
+        except NotFoundError:
+            if found := examine(sources.store, url):
+                raise CheckpointError(
+                    found.problem
+                    or f"{url} is a sharded checkpoint. Load it with the strategy that saved it, or make one file of "
+                    "a DeepSpeed checkpoint with `lightning-async-ckpt export`."
+                ) from None
+            raise
+
+    def check(self, place: Place, features: Features | None = None) -> None:
+        """Find out within seconds whether checkpoints can be written in a folder. Raises CheckpointError.
+
+        Given the `features` that another rank has found there, it checks only this rank's access.
+        """
+        folder = self.access.locate(place)
+        seconds = max(min(self.settings.retry_timeout, _CHECK_SECONDS), *_QUICK_VERDICTS.values())
+        store = self.access.store(folder).with_retry(Retry(seconds, shorter=_QUICK_VERDICTS, failing=self._failing))
+        try:
+            with self.waiting_for(f"the check of {folder}"):
+                if features:
+                    store.check_access(folder)
+                self.features[folder] = features or store.check(folder)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot save checkpoints in {folder}: {error}") from None
+
+    def warm(self, place: Place, size: int, device: torch.device | str | None = None) -> None:
+        """Start the uploader, and prepare memory for saves of `size` bytes, so that the first ones are quick too."""
+        channel = self.operations.open()
+        channel.leases.warm(size, devices.platform.device_at(torch.device(device)) if device else None)
+        channel.outbox.connect(self.access.spec(self.access.locate(place)))
+
+    def recover(self, place: Place) -> None:
+        """Start uploading what an earlier job left in the local tier for the folder `place`."""
+        folder = self.access.locate(place)
+        entries = [e for e in (self.tier.left_behind() if self.tier else ()) if urls.is_within(e.url, folder)]
+        queued = {ticket.url for ticket in self.pending()}
+        # Rank 0's part of a save goes first: the other parts wait for its verdict.
+        first_seen = {entry.stamp.save_id: entry.stamp.taken for entry in reversed(entries)}
+        for entry in sorted(entries, key=lambda e: (first_seen[e.stamp.save_id], e.shard.rank if e.shard else 0)):
+            if entry.url in queued:
+                continue
+            if taken_at(self.store(entry.url), entry.url, unless=entry.stamp.save_id) >= entry.stamp.taken:
+                entry.discard()
+                continue
+            log.info("Uploading %s, which an earlier run left in %s.", entry.url, entry.folder)
+            self.operations.upload(entry)
+
+    def join_run(self, run_id: str) -> None:
+        """Before sharded saves, every rank passes the same `new_run_id()`, which no earlier attempt has used."""
+        self.operations.join_run(run_id)
+
+    def fence(self, on_host: bool = False) -> None:
+        """Afterwards, the deferrable tensors may change again: on the current stream, or with `on_host` on any."""
+        self.operations.fence(on_host)
+
+    def pending(self) -> list[Ticket]:
+        return self.operations.tickets.pending()
+
+    def poll(self) -> None:
+        """Run the callbacks of what has ended. Raises CheckpointError for a failure, unless `on_error="warn"`."""
+        self.operations.poll()
+
+    def settle(self, place: Place) -> None:
+        """Wait for whatever is pending at or below one path."""
+        self.operations.settle(self.access.locate(place))
+
+    def wait(self, timeout: float | None = None, progress: bool = False) -> None:
+        """Return when all that was handed over is committed. Raises CheckpointError otherwise."""
+        self.operations.wait(timeout, progress)
+
+    def finish(
+        self, interrupted: bool = False, quiet: bool = False, progress: bool = True, keep_warm: bool = False
+    ) -> None:
+        """Wait and close. `quiet` logs errors instead of raising them.
+
+        If `interrupted`, the newest save goes first, and the wait ends after `grace` seconds.
+        """
+        operations, deadline = self.operations, time.monotonic() + self.settings.grace
+        errors = []
+        if operations.channel and (interrupted or quiet):
+            operations.channel.outbox.announce(messages.JobFailed())
+        try:
+            if interrupted:
+                operations.hurry()
+            while operations.tickets:
+                try:
+                    self.wait(max(0.0, deadline - time.monotonic()) if interrupted else None, progress)
+                except WaitTimeoutError:
+                    errors.append(CheckpointError(f"Saves were still pending after grace={self.settings.grace:g} s."))
+                    break
+                except CheckpointError as error:  # later saves may still land
+                    errors.append(error)
+        finally:
+            operations.close(keep_warm and not (interrupted or quiet))
+        for problem in errors[0 if quiet else 1 :]:
+            log.error("%s", problem)
+        if errors and not quiet:
+            raise errors[0]
+
+    def close(self) -> None:
+        """End the uploader and free the arena, cancelling what is pending. A later save starts them again."""
+        self.operations.close()
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.finish(interrupted=kind is not None and not issubclass(kind, Exception), quiet=kind is not None)
+
+    # For the adapters.
+
+    def store(self, url: str, seconds: float | None = None) -> Store:
+        seconds = self.settings.retry_timeout if seconds is None else seconds
+        return self.access.store(url).with_retry(Retry(seconds, failing=self._failing))
+
+    def sources(self, url: str) -> Sources:
+        return Sources(self.store(url), self.settings.concurrency, [self.tier] if self.tier else [])
+
+    def waiting_for(self, what: str) -> AbstractContextManager[None]:
+        """Around requests to `store`: if they take long, say so, and why."""
+        return waiting_for(lambda: ": ".join([what, *list(self._failing.values())[:1]]))
+
+    def uploader_pids(self) -> list[int]:
+        return self.operations.channel.pids() if self.operations.channel else []
+
+    # Released once, and so kept.
+
+    @property
+    def sharers(self) -> int:
+        return self.operations.sharers
+
+    @sharers.setter
+    def sharers(self, count: int) -> None:
+        self.operations.sharers = count
+
+    @property
+    def detaches_uploader(self) -> bool:
+        return self.operations.hosting == "detached"
+
+    @detaches_uploader.setter
+    def detaches_uploader(self, detaches: bool) -> None:
+        self.operations.hosting = "detached" if detaches else "child"
+
+    @property
+    def last_write(self) -> Ticket | None:
+        return self.operations.last_write if self.operations.ledger.last_write else None
+
+    def latest_op(self, url: str) -> int:
+        return self.operations.ledger.latest_op(url)
+
+    def impatient(self) -> AbstractContextManager[None]:
+        return self.operations.impatient()
+
+    def unchanged_state(self) -> AbstractContextManager[None]:
+        return shadowed(self, _shared_copy=self._shared_copy or SharedCopy())
+
+    def disposable(self, place: Place) -> AbstractContextManager[None]:
+        return shadowed(self, _disposable=self.access.locate(place))

@@ -1,0 +1,93 @@
+"""The list of a sharded checkpoint's files, written once every rank's are stored."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import CorruptCheckpointError
+from ..storage import urls
+from ..storage.base import Entry, Store
+from .stamp import Stamp
+from .styles import STYLES
+
+MANIFEST = "async_ckpt_manifest.json"
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One rank's place in a sharded save."""
+
+    rank: int
+    world_size: int
+    style: str  # one of `STYLES`
+    tag: str
+    move_pointer: bool = True
+    root_files: Mapping[str, bytes] = field(default_factory=dict)  # rank 0's small files, beside the pointer
+    index: Any = None  # JSON: this rank's share of DCP's metadata
+
+
+def files_to_json(files: dict[str, StoredFile]) -> dict[str, Any]:
+    return {name: {"size": file.size, "crc32": file.crc32} for name, file in sorted(files.items())}
+
+
+def files_from_json(fields: dict[str, Any]) -> dict[str, StoredFile]:
+    files = {name: StoredFile(file["size"], file["crc32"]) for name, file in fields.items()}
+    for name, file in files.items():
+        if not urls.is_safe_name(name):
+            raise ValueError(f"the name {name!r} leaves the checkpoint's directory")
+        if not (type(file.size) is type(file.crc32) is int and 0 <= file.size < 1 << 50 and 0 <= file.crc32 < 1 << 32):
+            raise ValueError(f"the size or checksum of {name!r} is impossible")
+    return files
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    stamp: Stamp
+    style: str
+    tag: str  # the folder name that was asked for
+    world_size: int
+    files: dict[str, StoredFile]  # by name, relative to the manifest
+
+    def encode(self) -> bytes:
+        fields = {"style": self.style, "tag": self.tag, "world_size": self.world_size}
+        return json.dumps(self.stamp.fields() | fields | {"files": files_to_json(self.files)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, url: str) -> "Manifest":
+        """Raises CorruptCheckpointError."""
+        try:
+            fields = json.loads(data)
+            stamp = Stamp.from_fields(fields, url)
+            style, tag, world_size = fields["style"], fields["tag"], fields["world_size"]
+            if style not in list(STYLES) or not urls.is_safe_name(tag):
+                raise ValueError("bad style or tag")
+            if type(world_size) is not int or world_size < 1:
+                raise ValueError("bad world size")
+            return cls(stamp, style, tag, world_size, files_from_json(fields["files"]))
+        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CorruptCheckpointError(f"{url} is not a valid manifest: {cause}.") from None
+
+    @classmethod
+    def read(cls, store: Store, folder: str) -> "Manifest | None":
+        url = urls.join(folder, MANIFEST)
+        data = store.get(url)
+        return None if data is None else cls.decode(data, url)
+
+    def check_present(self, folder: str, listing: list[Entry]) -> None:
+        """Raises CorruptCheckpointError unless every file is there with its size."""
+        sizes = {urls.relative(entry.url, folder): entry.size for entry in listing}
+        for name, file in self.files.items():
+            if name not in sizes:
+                raise CorruptCheckpointError(f"{urls.join(folder, name)} is missing.")
+            if sizes[name] != file.size:
+                raise CorruptCheckpointError(
+                    f"{urls.join(folder, name)} has {sizes[name]} bytes, and its manifest says {file.size}."
+                )

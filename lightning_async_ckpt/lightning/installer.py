@@ -1,0 +1,81 @@
+"""Callbacks that give their Trainer the plugin, if it has none."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch.callbacks import Callback
+
+from .._util.reporting import log, show_log
+from ..errors import CheckpointError, redact
+from ..settings import VARIABLE, read_toggle
+from . import patches
+from .checkpoint_io import plugin_of
+from .classes import also_for_old_package
+from .plugin import AsyncS3CheckpointIO
+
+Adapt = Callable[[AsyncS3CheckpointIO, list[Any]], list[str]]
+"""Changes a Trainer's callbacks in place, for one framework. Returns what it has changed, in words."""
+
+
+class Installer(Callback):
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        patches.install()  # also when it is unpickled, in a spawned process
+        return super().__new__(also_for_old_package(cls))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        kind = next(kind for kind in reversed(type(self).__mro__) if kind.__qualname__ == type(self).__qualname__)
+        return kind.__new__, (kind,), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def _install_plugin(self, trainer: Any) -> None:
+        switch = next((callback for callback in trainer.callbacks if isinstance(callback, Switch)), None)
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, Switch)]
+        wanted_by = next((callback for callback in others if isinstance(callback, NeedsPlugin)), None)
+        toggled, current = bool(switch and read_toggle()), type(trainer.strategy.checkpoint_io).__name__
+        show_log()
+        if plugin_of(trainer):
+            pass
+        elif not (wanted_by or toggled):
+            log.warning("%s_URL has no effect: this Trainer has no AsyncS3CheckpointIO. Set %s.", VARIABLE, VARIABLE)
+        elif current == "TorchCheckpointIO":
+            io = trainer.strategy.checkpoint_io = wanted_by.make_plugin() if wanted_by else AsyncS3CheckpointIO()
+            io.toggled = toggled
+            if switch and toggled:
+                switch.announce(trainer, io, others)
+        elif wanted_by:
+            raise CheckpointError(
+                f"{type(wanted_by).__name__} needs AsyncS3CheckpointIO, but this Trainer has {current}. "
+                "Take that out of Trainer(plugins=...)."
+            )
+        else:
+            log.warning("%s is set, but this Trainer has its own %s, which stays.", VARIABLE, current)
+        trainer.callbacks = others
+
+
+class NeedsPlugin(Installer):
+    """A callback that saves checkpoints of its own."""
+
+    def make_plugin(self) -> AsyncS3CheckpointIO:
+        return AsyncS3CheckpointIO()
+
+    def resume_path(self, trainer: Any) -> str | None:
+        """For a `fit` that is given no `ckpt_path`."""
+        return None
+
+
+class Switch(Installer):
+    """Added to every Trainer by the entry point, while the variable is set."""
+
+    def __init__(self, adapters: list[Adapt]) -> None:
+        self._adapters = adapters
+
+    def announce(self, trainer: Any, io: AsyncS3CheckpointIO, callbacks: list[Any]) -> None:
+        changes = ["checkpoints are saved in the background"]
+        if io.saver.settings.url:
+            changes.append(f"ModelCheckpoint writes to {io.saver.settings.url}")
+        for adapt in self._adapters:
+            changes += adapt(io, callbacks)
+        if trainer.is_global_zero:
+            log.info("%s is on: %s.", VARIABLE, redact("; ".join(changes)))

@@ -1,1 +1,0 @@
-"""Checkpoints of many files, written by many ranks, committed through storage alone."""

@@ -1,0 +1,1 @@
+"""Copies that are nearer than the store."""

@@ -1,0 +1,1 @@
+"""The life of a training run, for every framework."""

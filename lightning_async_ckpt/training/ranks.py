@@ -1,0 +1,97 @@
+"""Agreement between the ranks of a job, over its default process group."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._util.reporting import repeating, waiting_for
+from ..errors import CheckpointError
+
+T = TypeVar("T")
+
+_BEAT_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def current(cls, world_size: int | None = None) -> "Ranks":
+        """A job whose `world_size` is 1 stands alone, even inside a process group."""
+        if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return cls()
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    def gather(self, value: T) -> list[T]:
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def any(self, vote: bool, device: torch.device | None = None) -> bool:
+        if self.count == 1:
+            return vote
+        votes = torch.tensor([int(vote)], device=device or _collective_device())
+        dist.all_reduce(votes, dist.ReduceOp.MAX)
+        return bool(votes.item())
+
+    @contextmanager
+    def holding_up_others(self) -> Iterator[None]:
+        """For slow work that makes no collective and that every rank follows with `barrier`.
+
+        Meanwhile the others make many short collectives, since one long one would outlast the group's timeout.
+        """
+        if self.count == 1:
+            yield
+            return
+        device = _collective_device()
+
+        def beat() -> None:
+            with suppress(RuntimeError):  # a rank has gone, which the barrier will raise
+                self.any(True, device)
+
+        with repeating(beat, _BEAT_SECONDS, _BEAT_SECONDS):
+            yield
+
+    def barrier(self) -> None:
+        if self.any(False):
+            with waiting_for(lambda: "another rank's checkpoint"):
+                while self.any(False):
+                    pass
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Run `action`, which makes no collective, on every rank. If it raises on any, raise on all."""
+        result = error = None
+        with self.holding_up_others():
+            try:
+                result = action()
+            except CheckpointError as caught:
+                error = caught
+        self.barrier()
+        failures = self.gather(error and (type(error), str(error)))
+        if error:
+            raise error
+        for rank, failure in enumerate(failures):
+            if failure:
+                raise failure[0](f"On rank {rank}: {failure[1]}")
+        return result  # type: ignore[return-value]
+
+    def from_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and return its result or raise its CheckpointError on every rank."""
+        result: Any = self.gather(self.together(lambda: action() if self.rank == 0 else None))[0]
+        return result
+
+
+def _collective_device() -> torch.device:
+    if "gloo" in dist.get_backend_config() or not torch.accelerator.is_available():
+        return torch.device("cpu")
+    kind = torch.accelerator.current_accelerator()
+    assert kind
+    return torch.device(kind.type, torch.get_device_module(kind).current_device())

@@ -1,0 +1,223 @@
+"""One training run, from its set-up to its last commit. An adapter only says when."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._util.reporting import log
+from ..core.leases import SharedCopy
+from ..core.operations import new_run_id
+from ..core.options import SaveOptions
+from ..core.saver import Saver
+from ..core.ticket import Ticket
+from ..core.tickets import wait_with_bar
+from ..errors import CheckpointError
+from ..settings import Place
+from ..snapshot import clones, devices
+from ..snapshot.capture import RankFiles
+from ..snapshot.ownership import Ownership, Regions
+from .fence import Guard
+from .folders import check_folder
+from .names import Names
+from .ranks import Ranks
+from .state import TrainingState
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class TrainingRun:
+    """Make it on every rank. Then `prepare` each folder, `start`, `step` after each step, and `close` or `abandon`."""
+
+    def __init__(self, saver: Saver, ranks: Ranks, state: TrainingState) -> None:
+        self.saver, self.ranks, self.state = saver, ranks, state
+        self.saves_here = state.is_sharded or ranks.rank == 0
+        self.guard, self.names = Guard(saver.fence), Names(saver)
+        self.on_save_ended: list[Callable[[Ticket], None]] = []
+        self.exception: BaseException | None = None  # that is ending the run
+        self._prepared: list[str] = []
+        self._steps = 0
+        self._last_step: int | None = None
+        self._shared_copy: SharedCopy | None = None
+        self._sharing = ExitStack()
+        self._last_link: tuple[str, str, int] | None = None
+        saver.sharers = 1
+        if state.is_sharded:
+            machine = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
+            offers = ranks.gather((new_run_id(), machine))
+            saver.join_run(offers[0][0])
+            saver.sharers = sum(other == machine for _, other in offers)
+
+    def prepare(self, folder: str) -> None:
+        """On every rank: fail now if checkpoints cannot be written in `folder`, and upload what was left for it."""
+        if folder in self._prepared:
+            return
+        check_folder(self.saver, self.ranks, folder, on_all=self.state.is_sharded)
+        self._prepared.append(folder)
+        if self.saver.tier:
+            if self.saves_here:
+                self.saver.recover(folder)
+            self.drain()
+
+    def start(self, step: int = 0) -> None:
+        """Once the optimizers exist. It prepares the arena from an estimate."""
+        self._last_step = step
+        self._watch()
+        self._warm()
+
+    def resume_at(self, step: int) -> None:
+        """If a checkpoint was loaded after `start`."""
+        self._last_step = step
+
+    def step(self, step: int) -> None:
+        """After each batch, with the number of optimizer steps so far. Raises CheckpointError if a save has failed."""
+        self.saver.poll()
+        if step != self._last_step:
+            self._last_step, self._steps = step, self._steps + 1
+            self._watch()
+            if self._steps == 1:  # which has built the optimizers' state
+                self._warm()
+
+    def _watch(self) -> None:
+        if self.saves_here and self.saver.settings.defer != "none":
+            self.state.watch(self.guard)
+
+    def _warm(self) -> None:
+        if self.saves_here:
+            place = next(iter(self._prepared), self.saver.settings.url or "/")
+            self.saver.warm(place, self.state.expected_size(), self.state.device)
+
+    def save_file(self, value: Any, place: Place, options: SaveOptions) -> Ticket:
+        """On one rank."""
+        options = replace(options, started=options.started or time.perf_counter())
+        return self.save(RankFiles.single(value, self.state.frozen()), place, options)
+
+    def save(self, files: RankFiles, place: Place, options: SaveOptions) -> Ticket:
+        """On every rank, if the files are shards. It overlaps unless `options` say otherwise."""
+        state, overlaps = self.state, options.overlap is not False
+        defer = self.saver.settings.defer if overlaps and self.exception is None else "none"
+        optimizers, tensors = ([], []) if defer == "none" else state.deferrable(self.guard)
+        with_parameters = defer == "parameters" and state.may_defer_parameters
+        with_parameters &= len(optimizers) == len(state.optimizers()) > 0
+        deferrable = Regions(tensors + state.parameters() if with_parameters else tensors)
+        ownership = Ownership(deferrable, needs_all_memory=not self._knows_peak)
+        options = replace(options, ownership=ownership, shared_copy=self._shared_copy)
+        with self.ranks.holding_up_others() if options.barrier_follows else nullcontext():
+            ticket = self.saver.submit(files, place, options)
+        modules = (module for root in state.modules() for module in root.modules()) if with_parameters else ()
+        self.guard.arm(optimizers, modules)
+        self.names.add(ticket.url)
+        if overlaps:
+            ticket.callbacks += self.on_save_ended
+        else:
+            for callback in self.on_save_ended:
+                callback(ticket)
+        if self.exception is None:  # which must not be masked
+            self.saver.poll()
+        return ticket
+
+    @property
+    def _knows_peak(self) -> bool:
+        """In the first step, the optimizers' state came only after the activations had gone."""
+        return self._steps >= 2
+
+    def has_room_on(self, device: torch.device) -> bool:
+        """Whether a second copy of this rank's state provably fits there."""
+        found = devices.platform.device_at(device)
+        if not (found and self._knows_peak and self.saver.settings.device_clone):
+            return False
+        return clones.room_on_device(found) >= self.state.expected_size()
+
+    def share_copies(self) -> None:
+        """Until `stop_sharing`, no code runs that could change a tensor, so saves share one copy."""
+        if self._shared_copy is None:
+            self._shared_copy = SharedCopy()
+            self._sharing.enter_context(self.guard.reading())
+
+    def stop_sharing(self) -> None:
+        self._shared_copy = None
+        self._sharing.close()
+
+    def remove(self, url: str) -> Ticket:
+        self.names.discard(url)
+        return self.saver.remove(url)
+
+    def link(self, source: str, url: str) -> None:
+        # On a store a link is a copy, which is not worth making twice.
+        link = (source, url, self.saver.latest_op(source))
+        if source != url and link != self._last_link:
+            self._last_link = link
+            self.names.add(self.saver.link(source, url).url)
+
+    def drain(self) -> None:
+        """On every rank: return when every rank's saves are committed, or raise on all."""
+        self.guard.fence()
+        saver, ranks = self.saver, self.ranks
+        if ranks.count == 1:
+            saver.wait(progress=True)
+            return
+        errors: list[CheckpointError] = []
+
+        def is_over(seconds: float) -> bool:
+            for ticket in saver.pending()[:1]:
+                ticket.ended.wait(seconds)
+            is_busy = bool(saver.pending())
+            try:
+                saver.poll()
+            except CheckpointError as error:
+                errors.append(error)
+            # Many short collectives: one long one would outlast the group's timeout, and none would miss a dead rank.
+            return not ranks.any(is_busy or bool(saver.pending()))
+
+        def conclude() -> None:
+            saver.wait()
+            if errors:
+                raise errors[0]
+
+        with saver.impatient():
+            wait_with_bar(saver.pending(), is_over, ranks.rank == 0)
+        ranks.together(conclude)
+
+    def _let_go(self) -> None:
+        self.stop_sharing()
+        self.guard.close()
+        self.state.close()
+
+    def close(self, keep_warm: bool = False) -> None:
+        """Wait for this rank's saves, and leave the training state as it was found. Raises CheckpointError."""
+        self._let_go()
+        self.saver.finish(progress=self.ranks.rank == 0, keep_warm=keep_warm)
+
+    def abandon(self) -> None:
+        """After `exception`: let pending saves land, without raising over the cause."""
+        interrupted, saver = not isinstance(self.exception, Exception), self.saver
+        try:
+            with _interruptible():
+                self._let_go()
+                if interrupted and saver.pending():
+                    log.warning(
+                        "Waiting up to %g s for pending checkpoints. Ctrl-C abandons them.", saver.settings.grace
+                    )
+                saver.finish(interrupted, quiet=True, progress=self.ranks.rank == 0)
+        except KeyboardInterrupt:
+            saver.close()
+            log.warning("Abandoned the pending checkpoints.")
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """A framework may ignore Ctrl-C from the first one on, as Lightning does."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
