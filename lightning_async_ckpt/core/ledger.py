@@ -27,7 +27,7 @@ class Ledger:
         self._written: dict[str, tuple[int, str]] = {}  # the op and series of each URL, until its removal is asked for
         self._newest: dict[str, int] = {}  # by series
         self._unended: dict[int, str] = {}  # the series of each write
-        self._superseded: set[int] = set()
+        self._failed: set[int] = set()
         self._hold_numbers = itertools.count()
         self._holds: set[int] = set()
         self._held: list[Removal] = []
@@ -84,12 +84,12 @@ class Ledger:
         return due, void
 
     def end(self, op: int, state: State) -> None:
-        """Call it in the order in which the ops ended."""
-        if self._unended.pop(op, None) is not None and state == "dropped":
-            self._superseded.add(op)
+        """A write that fails must end before what is dropped with it."""
+        if self._unended.pop(op, None) is not None and state == "failed":
+            self._failed.add(op)
         removal = self._sent.pop(op, None)
-        if removal and removal.after and state == "dropped" and removal.after in self._superseded:
-            # It now waits for the write that took the place of its own.
+        if removal and removal.after and state == "dropped" and removal.after not in self._failed:
+            # Its write was superseded, so it now waits for the one that took its place.
             successor = self._newest[removal.series or ""]
             if successor > removal.after:
                 self._held.append(replace(removal, op=self.new_op(), after=successor, holds=frozenset(self._holds)))

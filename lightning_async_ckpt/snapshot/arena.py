@@ -134,7 +134,9 @@ class Arena:
 
     def _pin(self, chunk: int, device: Device) -> bool:
         if chunk not in self._pinned:
-            if device.register(self.address + chunk, min(CHUNK, self.capacity - chunk)):
+            with device.in_background():
+                is_registered = device.register(self.address + chunk, min(CHUNK, self.capacity - chunk))
+            if is_registered:
                 self._pinned[chunk] = device
             elif not self._has_warned:
                 self._has_warned = True
@@ -148,7 +150,8 @@ class Arena:
         self._closing = True
         self.await_warm()
         for chunk, device in self._pinned.items():
-            device.unregister(self.address + chunk)
+            with device.in_background():
+                device.unregister(self.address + chunk)
         # The mapping itself goes with the last tensor that views it.
         del self.bytes, self._map
         os.close(self.descriptor)

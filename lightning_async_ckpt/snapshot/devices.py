@@ -1,7 +1,6 @@
 """Every operation on a GPU that a snapshot needs. The harness puts a simulated device behind the same interface."""
 
 import ctypes
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -45,7 +44,7 @@ class Device(Protocol):
         """The sum of all that the allocator has ever taken from the driver; None if it cannot tell."""
 
     def register(self, address: int, size: int) -> bool:
-        """Page-lock host memory."""
+        """Page-lock host memory. A failure stays pending in its thread, which must then launch nothing."""
 
     def unregister(self, address: int) -> None: ...
 
@@ -136,21 +135,10 @@ class _CudaDevice:
         return reserved["allocated"] if is_whole else None
 
     def register(self, address: int, size: int) -> bool:
-        codes = []
-
-        def attempt() -> None:
-            with self.in_background():
-                codes.append(int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)))
-
-        # A failure stays pending in its thread, and would surface in that thread's next, unrelated call.
-        thread = threading.Thread(target=attempt)
-        thread.start()
-        thread.join()
-        return codes == [0]
+        return int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0
 
     def unregister(self, address: int) -> None:
-        with self.in_background():
-            torch.cuda.cudart().cudaHostUnregister(address)
+        torch.cuda.cudart().cudaHostUnregister(address)
 
     @contextmanager
     def in_background(self) -> Iterator[None]:

@@ -3,12 +3,15 @@
 import contextlib
 import os
 import signal
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
 
 from harness import cpu_deepspeed
+from harness.simulated_device import SimulatedDevice, hook_deepspeed
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
+from lightning_async_ckpt.snapshot import device_copy
 from tests.programs.common import config, digest, say
 
 
@@ -146,11 +149,37 @@ def run(case, ranks):
     return {"losses": model.losses, "buffer": digest([model.seen]), "from": trainer.ckpt_path}
 
 
+def run_simulated(case, ranks):
+    """On the simulated device, in the order `case["device"]`, and `without` one of the package's safeguards."""
+    device, said = SimulatedDevice(case["device"]), {}
+    stock_save = pl.Trainer.save_checkpoint
+
+    def save(trainer, *arguments, **keywords):
+        trainer.strategy.checkpoint_io.saver.operations.open().arena.await_warm()
+        said["registered"] = said.get("registered", sum(device.registered.values()))
+        before = device.offloaded_bytes
+        with device.noticing_offloads():
+            stock_save(trainer, *arguments, **keywords)
+        said["offloaded"] = device.offloaded_bytes - before
+        if device.order == "late" and trainer.strategy.checkpoint_io.saver.operations.channel.outbox.copying:
+            device.await_background(2)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(device.installed())
+        stack.enter_context(mock.patch.object(pl.Trainer, "save_checkpoint", save))
+        stack.enter_context(mock.patch.object(device_copy, "_BATCH", case.get("batch", 16 << 20)))
+        if "stage" in case:
+            stack.enter_context(hook_deepspeed(device))
+        if "without" in case:
+            stack.enter_context(mock.patch(f"lightning_async_ckpt.{case['without']}", lambda *arguments: ()))
+        return run(case, ranks) | said | {"drained": device.drained}
+
+
 if __name__ == "__main__":
     ranks = int(os.environ["WORLD_SIZE"])
     for name, case in config["cases"].items():
         try:
-            say(name, run(case, ranks))
+            say(name, (run_simulated if "device" in case else run)(case, ranks))
         except CheckpointError as error:
             if not case.get("may_fail"):
                 raise

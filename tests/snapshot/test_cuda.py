@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, Saver, Settings
-from lightning_async_ckpt.snapshot import copiers
+from lightning_async_ckpt.snapshot import clones, devices
 from lightning_async_ckpt.snapshot.arena import Arena
 from lightning_async_ckpt.snapshot.ownership import Ownership, Regions
 from tests.models import essentials, fit
@@ -21,17 +21,16 @@ def queue_slow_work(device):
         matrix = matrix @ matrix / 8192
 
 
-@pytest.mark.parametrize("room", ["plenty", "none"])
+@pytest.mark.parametrize("clone", [True, False])
 @pytest.mark.parametrize("index", [0, -1], ids=["first_device", "last_device"])
-def test_copies_follow_queued_work_and_precede_later_work_without_a_host_wait(monkeypatch, room, index):
-    if room == "none":
-        monkeypatch.setattr(copiers, "room_on_device", lambda device: 0)
+def test_copies_follow_queued_work_and_precede_later_work_without_a_host_wait(clone, index):
     device = torch.device("cuda", index % torch.cuda.device_count())
     weights, moments = torch.zeros(2, 40 * MIB, device=device).unbind()
     weights, moments = weights.clone(), moments.clone()
-    with Saver() as saver:
+    with Saver(Settings.read(device_clone=clone)) as saver:
         saver.warm(".", 400 * MIB, device)
-        for value in (1, 2):  # the first round pins the arena and fills the allocator's cache
+        saver.operations.channel.arena.await_warm()
+        for value in (1, 2):  # the first round fills the allocator's cache
             queue_slow_work(device)
             weights.data.fill_(value), moments.data.fill_(value)
             queued = torch.cuda.current_stream(device).record_event()
@@ -49,9 +48,41 @@ def test_copies_follow_queued_work_and_precede_later_work_without_a_host_wait(mo
 
 def test_the_arena_is_pinned():
     arena = Arena(100 * MIB)
-    arena.pin(100 * MIB, torch.device("cuda", 0))
+    arena.warm(100 * MIB, devices.platform.device_at(torch.device("cuda")))
+    arena.await_warm()
     assert arena.bytes.is_pinned()
     arena.close()
+
+
+def test_a_pinned_tensor_is_read_once_it_is_full():
+    source = torch.ones(10 * MIB, device="cuda")
+    with Saver() as saver:
+        saver.warm(".", 50 * MIB, "cuda")
+        target = torch.zeros(10 * MIB, pin_memory=True)
+        queue_slow_work(source.device)
+        saver.save([target.copy_(source, non_blocking=True)], "x.ckpt")
+    assert bool((torch.load("x.ckpt")[0] == 1).all())
+
+
+def test_the_room_for_a_clone_remembers_a_peak_that_was_reset():
+    device = devices.platform.device_at(torch.device("cuda"))
+    torch.cuda.empty_cache()
+    before = clones.room_on_device(device)
+    torch.empty(1000 * MIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    assert 0 < clones.room_on_device(device) < before - 700 * MIB
+
+
+def test_the_pause_counts_how_long_trainings_stream_stood_still():
+    weights = torch.ones(250 * MIB, device="cuda")
+    with Saver(Settings.read(device_clone=False)) as saver:
+        saver.warm(".", 1001 * MIB, "cuda")
+        saver.operations.channel.arena.await_warm()
+        queue_slow_work(weights.device)
+        ticket = saver.save([weights], "x.ckpt")
+        on_host = ticket.pause
+    assert ticket.pause - on_host > weights.nbytes / 1e12  # no link to the host is that fast
 
 
 def test_a_state_larger_than_the_budget_streams_from_the_device():

@@ -1,4 +1,4 @@
-"""`python -m lightning_async_ckpt.bench NAME URL SIZE SAVES RESULT`: one checkpointer, in a process of its own."""
+"""`python -m lightning_async_ckpt.cli.bench NAME URL SIZE SAVES STEP RESULT`: one checkpointer, alone."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ from .model import Model, copy_seconds, pickle_seconds, tensors_in
 from .peers import MAKERS
 
 
-def measure(name: str, url: str, size: int, saves: int) -> dict[str, Any]:
+def measure(name: str, url: str, size: int, saves: int, step: str) -> dict[str, Any]:
     try:
         peer = MAKERS[name](url)
     except ImportError as error:
@@ -24,7 +24,8 @@ def measure(name: str, url: str, size: int, saves: int) -> dict[str, Any]:
     def save(trainer: Trainer, number: int) -> None:
         trainer.save_checkpoint(urls.join(url, f"{number}.ckpt"))
 
-    meter, model = Meter(saves, save, peer.is_busy, peer.pause_after_call, warm_up=12 * size / GIB), Model(size)
+    meter = Meter(saves, save, peer.is_busy, peer.pause_after_call, 8 * size / GIB, peer.first_at_step)
+    model = Model(size, device_bound=step == "device")
     trainer = Trainer(
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=1,
@@ -47,5 +48,5 @@ def measure(name: str, url: str, size: int, saves: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    name, url, size, saves, result = sys.argv[1:]
-    Path(result).write_text(json.dumps(measure(name, url, int(size), int(saves))))
+    name, url, size, saves, step, result = sys.argv[1:]
+    Path(result).write_text(json.dumps(measure(name, url, int(size), int(saves), step)))

@@ -34,9 +34,10 @@ class Meter(Callback):
         is_busy: Callable[[], bool],
         pause_after_call: Callable[[], float] = lambda: 0.0,
         warm_up: float = _WARM_UP_SECONDS,
+        first_at_step: int | None = None,
     ) -> None:
         self._saves, self._save, self._is_busy, self._pause_after_call = saves, save, is_busy, pause_after_call
-        self._warm_up = warm_up
+        self._warm_up, self._first_at_step = warm_up, first_at_step
         self.windows: list[Window] = []
         self.quiet: list[list[float]] = [[]]  # before each window, and after the last
         self._aftermath = 0
@@ -53,6 +54,8 @@ class Meter(Callback):
         is_busy = trainer.strategy.reduce_boolean_decision(now < self._warm_at or self._is_busy(), all=False)
         if len(self.quiet) == len(self.windows):
             self._in_window(step, is_busy)
+        elif trainer.global_step == self._first_at_step:
+            self._open_window(trainer)
         elif not is_busy and trainer.global_step > 2:
             self.quiet[-1].append(step)
             if len(self.quiet[-1]) == _QUIET_STEPS:

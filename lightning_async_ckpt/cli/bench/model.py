@@ -14,7 +14,8 @@ from lightning.pytorch import LightningModule
 
 _LAYERS = 24
 _BYTES_PER_PARAMETER = 12  # the weight and two moments
-BATCH = 64
+BATCH, _GPU_BATCH = 64, 8192
+_WAITS_PER_GIB = 500
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -30,15 +31,27 @@ def _keep_freed_memory() -> None:
 
 
 class Model(LightningModule):
-    def __init__(self, size: int) -> None:
+    """With `device_bound`, the host mostly waits, as that of a GPU job does. Otherwise the step keeps a core busy."""
+
+    def __init__(self, size: int, device_bound: bool = False) -> None:
         super().__init__()
         _keep_freed_memory()
         self.width = width_for(size)
         self.layers = torch.nn.ModuleList(torch.nn.Linear(self.width, self.width) for _ in range(_LAYERS))
+        self.probe = torch.nn.Linear(8, 8)
+        self._device_bound, self._waits = device_bound, max(5, _WAITS_PER_GIB * size >> 30)
 
     def training_step(self, batch: Any, index: int) -> torch.Tensor:
+        dtype, on_gpu = next(self.parameters()).dtype, self.device.type == "cuda"
+        # The first step is a real one, which makes the gradients. They then stay.
+        if self._device_bound and not on_gpu and index:
+            for _ in range(self._waits):
+                time.sleep(0.001)  # and each needs the GIL back, as a kernel's launch does
+            return self.probe(torch.ones(8, dtype=dtype)).float().square().mean()
         # Fresh input keeps the loss from reaching subnormal numbers, which would slow later steps.
-        hidden = torch.randn(BATCH, self.width, device=self.device, dtype=next(self.parameters()).dtype)
+        hidden = torch.randn(
+            _GPU_BATCH if self._device_bound and on_gpu else BATCH, self.width, device=self.device, dtype=dtype
+        )
         for layer in self.layers:
             hidden = hidden + layer(hidden).tanh()
         return hidden.float().square().mean()
@@ -47,6 +60,8 @@ class Model(LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=True)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        if self._device_bound and self.device.type != "cuda":
+            return  # the same gradients again, so that every step changes all of the state
         optimizer.zero_grad(set_to_none=False)  # page faults in new gradients would make steps uneven
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchChec
 from ...lightning.plugin import AsyncS3CheckpointIO
 from ...storage import urls
 
+_CONTROL_STEPS = 12
+
 
 @dataclass(frozen=True, slots=True)
 class Peer:
     io: CheckpointIO
     is_busy: Callable[[], bool] = lambda: False
     pause_after_call: Callable[[], float] = lambda: 0.0  # of the newest save, once it has ended
+    first_at_step: int | None = None  # by default, once all is warm
 
 
 def _ours(url: str, **settings: Any) -> Peer:
@@ -32,6 +35,23 @@ def _ours(url: str, **settings: Any) -> Peer:
     return Peer(
         io, lambda: bool(io.saver.pending()), lambda: io.last_ticket.pause - io.in_call if io.last_ticket else 0
     )
+
+
+def _control(url: str) -> Peer:
+    """It saves nothing, and is busy for about as many steps as the others. So it shows the measurement's own error."""
+
+    class Idle(TorchCheckpointIO):
+        steps_left = 0
+
+        def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+            self.steps_left = _CONTROL_STEPS
+
+    def is_busy() -> bool:
+        io.steps_left -= 1
+        return io.steps_left > 0
+
+    io = Idle()
+    return Peer(io, is_busy)
 
 
 def _lightning_async(url: str) -> Peer:
@@ -112,6 +132,8 @@ MAKERS: dict[str, Callable[[str], Peer]] = {
     "dcp-process": lambda url: _dcp(url, in_process=True),
     "s3torchconnector": _s3_connector,
     "ours": _ours,
+    "control": _control,
+    "ours-at-step-2": lambda url: replace(_ours(url), first_at_step=2),
     "ours-defer-none": lambda url: _ours(url, defer="none"),
     "ours-defer-parameters": lambda url: _ours(url, defer="parameters"),
 }

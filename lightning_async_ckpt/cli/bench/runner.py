@@ -16,23 +16,25 @@ from ...storage import urls
 from ...storage.base import Store
 
 PEERS = ("stock", "AsyncCheckpointIO", "dcp-thread", "dcp-process", "s3torchconnector", "ours")
-VARIANTS = ("ours-defer-none", "ours-defer-parameters")
+VARIANTS = ("control", "ours-at-step-2", "ours-defer-none", "ours-defer-parameters")
 
 
-def compare(store: Store, folder: str, names: Sequence[str], size: int, saves: int) -> Iterator[dict[str, Any]]:
-    """Each writes in a new folder below `folder`, which is then deleted."""
+def compare(
+    store: Store, folder: str, names: Sequence[str], size: int, saves: int, step: str = "device"
+) -> Iterator[dict[str, Any]]:
+    """Each writes in a new folder below `folder`, which is then deleted. The `step` is bound by "device" or the "cpu"."""
     for name in names:
         url = urls.join(folder, f"bench-{uuid.uuid4().hex[:12]}")
         try:
-            yield {"name": name} | _run(name, url, size, saves)
+            yield {"name": name} | _run(name, url, size, saves, step)
         finally:
             retention.remove(store, url)
 
 
-def _run(name: str, url: str, size: int, saves: int) -> dict[str, Any]:
+def _run(name: str, url: str, size: int, saves: int, step: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="async-ckpt-") as scratch:
         result = Path(scratch, "result.json")
-        command = [sys.executable, "-m", __package__, name, url, str(size), str(saves), str(result)]
+        command = [sys.executable, "-m", __package__, name, url, str(size), str(saves), step, str(result)]
         process = subprocess.run(command, capture_output=True, text=True, check=False)
         if not result.exists():
             last_lines = process.stderr.strip().splitlines()[-3:] or [f"status {process.returncode}"]
