@@ -51,9 +51,7 @@ def ingest(config):
 
     data = ray.data.range_tensor(20_000_000, shape=(64, 64), override_num_blocks=20_000)
     with tempfile.TemporaryDirectory() as scratch:
-        rates = fit(
-            "ingest", config | {"caps": [None, "25MB"], "result": f"{scratch}/result"}, datasets={"train": data}
-        )
+        rates = fit("ingest", config | {"caps": [None], "result": f"{scratch}/result"}, datasets={"train": data})
     rows = [
         [
             cap,

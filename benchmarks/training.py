@@ -12,11 +12,11 @@ from lightning_async_ckpt.storage.access import Access
 from .common import MB, milliseconds, print_table, store
 
 LINKS = {"plain": (0, 0), "slowed": (50 * MB, 100 * MB)}
-SAVES = {"plain": 5, "slowed": 3}
+NAMES = {"device": ("control", *PEERS, "ours-at-step-2"), "cpu": ("ours", "ours-defer-none", "ours-defer-parameters")}
 
 
 def lost(run):
-    return f"{run['mean_lost']:.2f} ± {stdev(run['lost']) / len(run['lost']) ** 0.5:.2f} s"
+    return f"{run['mean_lost']:.3f} ± {stdev(run['lost']) / len(run['lost']) ** 0.5:.3f} s"
 
 
 def report(link, runs):
@@ -58,17 +58,18 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
-    parser.add_argument("--saves", type=int, help=f"by each checkpointer; the default is {SAVES}")
-    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--saves", type=int, default=4, help="by each checkpointer")
+    parser.add_argument("--step", choices=NAMES, default="device", help="what bounds a training step")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=["plain"])
     parser.add_argument("--only", nargs="+", choices=PEERS + VARIANTS)
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--json", type=Path, help="keep every timing in this file")
     arguments, results = parser.parse_args(), {}
     for link in arguments.links:
-        names = arguments.only or PEERS + (VARIANTS if link == "plain" else ())
+        names = arguments.only or NAMES[arguments.step]
         with store(*LINKS[link]) as (url, server):
-            access, saves = Access(server.options), arguments.saves or SAVES[link]
-            results[link] = list(compare(access.store(url), url, names, arguments.size, saves))
+            bucket = Access(server.options).store(url)
+            results[link] = list(compare(bucket, url, names, arguments.size, arguments.saves, arguments.step))
         report(link, results[link])
     if arguments.json:
         arguments.json.write_text(json.dumps(results))

@@ -2,8 +2,17 @@
 
 import argparse
 import io
+import logging
+import os
+import subprocess
+import sys
 import time
+import uuid
+from contextlib import contextmanager
+from functools import partial
 from statistics import median
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 import fsspec
 import psutil
@@ -13,13 +22,16 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from harness.proxy import Proxy
+from harness.servers import s3_server
 from lightning_async_ckpt import AsyncS3CheckpointIO, Saver
 from lightning_async_ckpt._util.units import GIB, MIB, parse_size
 from lightning_async_ckpt.cli.bench.model import Model, tensors_in, width_for
+from lightning_async_ckpt.core import lifecycle
 
-from .common import MB, print_table, store
+from .common import MB, milliseconds, print_table, store
 
 REPEATS = 3
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def adamw_state(size):
@@ -48,18 +60,89 @@ def upload(size):
     file = io.BytesIO()
     torch.save(state, file)
     data = file.getvalue()
-    for link, total in (("plain", 0), ("100 MB/s in all", 100 * MB)):
-        with store(total=total) as (url, server), Saver() as saver:
-            fs, ours, pipe = fsspec.filesystem("s3", **server.options), [], []
+    for link, options in (("plain", {}), ("TLS", {"tls": True}), ("100 MB/s in all", {"total": 100 * MB})):
+        with store(**options) as (url, server), Saver() as saver:
+            runs = {name: [] for name in ("ours", *(PEERS if "total" not in options else ()))}
             saver.save(state, f"{url}/ours").wait()
             for _ in range(REPEATS):
                 change(state)
-                ours.append(timed(lambda: saver.save(state, f"{url}/ours").wait(), saver.uploader_pids()))
-                pipe.append(timed(lambda: fs.pipe(f"{url}/pipe", data)))  # noqa: B023
-        for name, runs in (("ours", ours), ("`s3fs.pipe`", pipe)):
-            wall, cpu = map(median, zip(*runs, strict=True))
+                ticket = saver.save(state, f"{url}/ours")  # the copy is the trainer's, and counts as its pause
+                wall, cpu = timed(saver.wait, saver.uploader_pids())
+                runs["ours"].append((wall + ticket.pause, cpu))
+                for name in list(runs)[1:]:
+                    runs[name].append(timed(partial(PEERS[name], server, f"{url}/peer", data)))
+        for name, timings in runs.items():
+            wall, cpu = map(median, zip(*timings, strict=True))
             rows.append([link, name, f"{len(data) / wall / MB:.0f} MB/s", f"{cpu / len(data) * GIB:.2f} s"])
     print_table(["Link", "Upload", "Speed", "CPU per GiB"], rows)
+
+
+def s3fs_pipe(server, url, data):
+    fsspec.filesystem("s3", **server.options).pipe(url, data)
+
+
+def s3_connector(server, url, data):
+    from s3torchconnector import S3Checkpoint, S3ClientConfig
+
+    client = S3Checkpoint("us-east-1", server.endpoint, S3ClientConfig(force_path_style=True))
+    with client.writer(url) as writer:
+        for start in range(0, len(data), 16 * MIB):
+            writer.write(data[start : start + 16 * MIB])
+
+
+PEERS = {"`s3fs.pipe`": s3fs_pipe, "s3torchconnector": s3_connector}
+
+
+@contextmanager
+def busy_cores():
+    """One process for each core that never waits, as other jobs on the machine would be."""
+    loop = [sys.executable, "-c", "import time\nend = time.time() + 900\nwhile time.time() < end: pass"]
+    hogs = [subprocess.Popen(loop) for _ in range(os.cpu_count())]
+    try:
+        yield
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def waited(size):
+    """A save that the caller waits for, on a busy machine. The server is not held back, or it would never run."""
+    state, rows = adamw_state(size), []
+    with s3_server() as server, mock.patch.dict(os.environ, server.env), TemporaryDirectory() as folder, busy_cores():
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        for name, place in (("S3", f"s3://{server.make_bucket()}"), ("a local disk", folder)):
+            runs = []
+            for _ in range(REPEATS):
+                change(state)
+                lifecycle.close_parked()  # each starts cold, as a script's one save does
+                plugins = (AsyncS3CheckpointIO(), TorchCheckpointIO())
+                runs.append([timed(partial(p.save_checkpoint, state, f"{place}/x.ckpt"))[0] for p in plugins])
+            ours, stock = map(median, zip(*runs, strict=True))
+            rows.append([name, f"{ours:.2f} s", f"{stock:.2f} s", f"{ours / stock:.2f}"])
+    print_table(["To", "A waited save", "Stock", "Ratio"], rows)
+
+
+def tiny_fits(size, count=30):
+    def fit(place, plugin):
+        Trainer(
+            accelerator="cpu",
+            plugins=[plugin()],
+            callbacks=[ModelCheckpoint(f"{place}/{uuid.uuid4().hex}")],
+            max_steps=2,
+            **QUIET,
+        ).fit(Model(1 << 16), range(2))
+
+    logging.disable(logging.INFO)
+    rows = []
+    with store() as (url, _), TemporaryDirectory() as folder:
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        for name, place in (("a local disk", folder), ("S3", url)):
+            plugins = (AsyncS3CheckpointIO, TorchCheckpointIO)
+            runs = [[timed(partial(fit, place, plugin))[0] for plugin in plugins] for _ in range(count)]
+            ours, stock = map(median, zip(*runs, strict=True))
+            rows.append([name, milliseconds(ours), milliseconds(stock), f"{ours / stock:.2f}"])
+    print_table(["To", "A tiny fit", "Stock", "Ratio"], rows)
 
 
 def restore(size):
@@ -97,8 +180,7 @@ def bytes_sent(size):
         proxy.requests.clear()
         plugin = AsyncS3CheckpointIO(url, storage_options=proxy.server.options)
         callback = ModelCheckpoint(every_n_train_steps=1, enable_version_counter=False, filename="{step}", **checkpoint)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        Trainer(accelerator="cpu", plugins=[plugin], callbacks=[callback], max_steps=steps, **quiet).fit(
+        Trainer(accelerator="cpu", plugins=[plugin], callbacks=[callback], max_steps=steps, **QUIET).fit(
             model, range(9)
         )
         return plugin.last_ticket.size
@@ -116,7 +198,7 @@ def bytes_sent(size):
 
 
 def main():
-    parts = {part.__name__: part for part in (upload, restore, memory, bytes_sent)}
+    parts = {part.__name__: part for part in (upload, waited, tiny_fits, restore, memory, bytes_sent)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -18,7 +18,7 @@ from lightning_async_ckpt.storage.access import Access
 from .common import milliseconds, print_table, store
 from .training import lost
 
-NAMES = ("stock, then upload", "decoupled writer, no upload", "ours")
+NAMES = ("control", "stock, then upload", "decoupled writer, no upload", "ours")
 
 
 def train(name, url, scratch, size, saves):
@@ -36,10 +36,13 @@ def train(name, url, scratch, size, saves):
     config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}, "train_micro_batch_size_per_gpu": 1}
     if name.startswith("decoupled"):
         config["checkpoint"] = {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}
-    peer = MAKERS["ours"](url) if name == "ours" else Peer(None)
+    peer = MAKERS[name](url) if name in MAKERS else Peer(None)
     fences = []
 
     def save(trainer, number):
+        if name == "control":
+            peer.io.save_checkpoint({}, url)
+            return
         if isinstance(peer.io, AsyncS3CheckpointIO):
             trainer.save_checkpoint(f"{url}/{number}.ckpt")
             fences.append((peer.io.last_ticket, peer.io.last_ticket.pause))
@@ -57,7 +60,7 @@ def train(name, url, scratch, size, saves):
         accelerator="cpu",
         devices=int(os.environ["WORLD_SIZE"]),
         strategy=DeepSpeedStrategy(config=config, process_group_backend="gloo"),
-        plugins=[peer.io] if peer.io else [],
+        plugins=[peer.io] if name == "ours" else [],
         callbacks=[meter],
         max_epochs=1,
         logger=False,
@@ -65,7 +68,7 @@ def train(name, url, scratch, size, saves):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Model(size), range(10**9))
+    trainer.fit(Model(size, device_bound=True), range(10**9))
     shard = tensors_in(trainer.strategy.deepspeed_engine.optimizer.state_dict())
     figures = meter.figures() | {"copy": copy_seconds(shard), "barrier": typical_seconds(dist.barrier)}
     if trainer.is_global_zero:
@@ -114,13 +117,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
     parser.add_argument("--saves", type=int, default=4)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2])
+    parser.add_argument("--export", action="store_true", help="also measure the memory of an export")
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     arguments, rows = parser.parse_args(), []
     for ranks in arguments.ranks:
         with store() as (url, _):
             rows += [run(name, f"{url}/{name[:5]}", ranks, arguments) for name in arguments.only]
-            if "ours" in arguments.only and ranks == arguments.ranks[-1]:
+            if arguments.export and "ours" in arguments.only and ranks == arguments.ranks[-1]:
                 export(f"{url}/ours")
     header = ["Ranks", "Checkpointer", "First pause", "Later pause", "In copies", "Time lost"]
     print_table([*header, "One copy", "Barrier", "Step"], rows)

@@ -26,6 +26,7 @@ PROGRAMS = {"minio": "minio", "seaweedfs": "weed"}
 class Server:
     endpoint: str
     pid: int = 0
+    certificate: str | None = None  # to trust, if it speaks TLS
 
     @property
     def options(self):
@@ -38,7 +39,7 @@ class Server:
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_DEFAULT_REGION": "us-east-1",
-        }
+        } | dict.fromkeys(("AWS_CA_BUNDLE", "SSL_CERT_FILE") if self.certificate else (), self.certificate)
 
     @cached_property
     def client(self):
@@ -53,6 +54,7 @@ class Server:
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             config=config,
+            verify=self.certificate,
         )
 
     def make_bucket(self):
@@ -90,15 +92,28 @@ def _seaweedfs(folder, port):
     return [*arguments, "-volume.max=5000", "-master.volumeSizeLimitMB=256"], {}
 
 
+def _certify(folder):
+    folder.mkdir()
+    files = ["-keyout", folder / "private.key", "-out", folder / "public.crt"]
+    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1,DNS:127.0.0.1"]
+    subprocess.run(
+        ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *files, *names], check=True, capture_output=True
+    )
+    return str(folder / "public.crt")
+
+
 @contextmanager
-def s3_server(kind="minio"):
+def s3_server(kind="minio", tls=False, own_session=False):
+    """Only MinIO is set up for `tls`."""
     with tempfile.TemporaryDirectory(prefix=f"{kind}-") as name, open(Path(name, "log"), "w") as log:
-        port = free_port()
+        port, certificate = free_port(), _certify(Path(name, "certs")) if tls else None
         arguments, env = {"minio": _minio, "seaweedfs": _seaweedfs}[kind](Path(name), port)
         command = [find_program(kind), *arguments]
-        process = subprocess.Popen(command, cwd=name, env=os.environ | env, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, cwd=name, env=os.environ | env, stdout=log, stderr=log, start_new_session=own_session
+        )
         try:
-            server = Server(f"http://127.0.0.1:{port}", process.pid)
+            server = Server(f"{'https' if tls else 'http'}://127.0.0.1:{port}", process.pid, certificate)
             _await_start(server, process, Path(name, "log"))
             yield server
         finally:

@@ -24,6 +24,7 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_async_ckpt.core import lifecycle
 from lightning_async_ckpt.snapshot import devices
 
 ORDERS = ("late", "early")
@@ -111,7 +112,10 @@ class SimulatedDevice:
             self.steps += 1
 
         with mock.patch.object(devices, "platform", self), register_optimizer_step_post_hook(after_step):
-            yield self
+            try:
+                yield self
+            finally:
+                lifecycle.close_parked()  # its arena is pinned for this device alone
 
     # What training does.
 

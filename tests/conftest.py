@@ -25,6 +25,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--scripts", type=int, default=12, help="how many scripts the differential test draws")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if "seaweedfs" in item.name:  # it takes half a minute to start

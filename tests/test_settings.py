@@ -1,5 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 
+from harness import ROOT
 from lightning_async_ckpt import Settings
 from lightning_async_ckpt.errors import CheckpointError, SettingsError
 
@@ -72,3 +76,30 @@ def test_a_misspelt_variable_names_the_right_one(monkeypatch, name, value, messa
 def test_credentials_stay_out_of_reprs_and_errors():
     assert "hunter2" not in repr(Settings.read(storage_options={"secret": "hunter2"}))
     assert "hunter2" not in str(CheckpointError("sftp://me:hunter2@host/x and https://h/x?X-Amz-Signature=hunter2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        *(("bandwidth", text, 12_500_000) for text in ("100Mb/s", "100 Mbps", "100mbit/s", "12.5MB/s", "12.5 mb")),
+        ("memory_budget", '"64MiB"\r\n', 64 << 20),
+        ("when_full", " 'Supersede' ", "supersede"),
+        ("spill_dir", '"/scratch/my spill"', "/scratch/my spill"),
+        ("defer", None, "none"),
+    ],
+)
+def test_a_setting_as_people_type_it(monkeypatch, name, typed, meant):
+    assert getattr(Settings.read(**{name: typed}), name) == meant
+    monkeypatch.setenv(f"LIGHTNING_ASYNC_CKPT_{name.upper()}", str(typed))
+    assert getattr(Settings.read(), name) == meant
+
+
+@pytest.mark.parametrize("value", ["", "0", "false", "off", "No", " FALSE ", '"0"', "1", "on", "'True'"])
+def test_everything_agrees_on_whether_the_variable_is_on(monkeypatch, value):
+    from lightning_async_ckpt.toggle import lightning_callbacks
+
+    monkeypatch.setenv("LIGHTNING_ASYNC_CKPT", value)
+    script = f"exec({(ROOT / 'lightning_async_ckpt.pth').read_text()!r}); print('RAY_RUNTIME_ENV_HOOK' in os.environ)"
+    at_startup = subprocess.run([sys.executable, "-S", "-c", script], capture_output=True, text=True).stdout
+    is_on = value in ("1", "on", "'True'")
+    assert (bool(lightning_callbacks()), at_startup.strip()) == (is_on, str(is_on))

@@ -77,7 +77,7 @@ def unmix(thing: Any) -> None:
 def mixed_class(kind: type, mixin: type[Mixin]) -> type:
     lightnings = next(base for base in kind.__mro__ if base.__module__.startswith(_LIGHTNING))
     # The first base decides an object's layout, which must stay as it is.
-    layer = _like(lightnings, (_like(lightnings, (lightnings,)), mixin, lightnings))
+    layer = _like(lightnings, (_like(lightnings, (lightnings,)), *mixin.__mro__[:-1], lightnings))
     mixed: Any = layer if kind is lightnings else _like(kind, (kind, layer))
     mixed.stock_class = kind
     return mixed

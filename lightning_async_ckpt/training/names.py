@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from contextlib import suppress
 
 from ..core.saver import Saver
@@ -10,6 +11,8 @@ from ..storage import urls
 
 _FRESH_SECONDS = 3.0
 _PATIENCE_SECONDS = 0.25
+
+_IN_PROCESS: "weakref.WeakSet[Names]" = weakref.WeakSet()
 
 
 class Names:
@@ -21,6 +24,7 @@ class Names:
         self._listed_at, self._period = time.monotonic(), _FRESH_SECONDS
         self._lister: threading.Thread | None = None
         self._worth_waiting_until = 0.0
+        _IN_PROCESS.add(self)
 
     def survey(self, folder: str, depth: int) -> bool:
         """List `folder` and `depth` levels below it. Returns whether it holds anything."""
@@ -56,9 +60,13 @@ class Names:
 
     def add(self, url: str) -> None:
         self._own[url] = True
+        for other in list(_IN_PROCESS):  # runs at once in one process need not wait for a listing
+            other._listed.add(url)
 
     def discard(self, url: str) -> None:
         self._own[url] = False
+        for other in list(_IN_PROCESS):
+            other._listed.discard(url)
 
     def is_own(self, url: str) -> bool:
         return url in self._own

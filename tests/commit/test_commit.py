@@ -1,11 +1,16 @@
 """The commit across ranks, through real uploaders and both servers."""
 
 import threading
+import time
+from pathlib import Path
 
 import pytest
+import torch
 
 from harness.proxy import Reply
-from lightning_async_ckpt import CheckpointError
+from lightning_async_ckpt import CheckpointError, Shard
+from lightning_async_ckpt.cli.main import main
+from lightning_async_ckpt.commit import garbage
 from tests.support import Ranks, assert_same, eventually, part_of, state
 
 
@@ -110,3 +115,31 @@ def test_a_disposable_save_that_failed_is_erased_when_its_trainers_go(s3):
                 ticket.wait(60)
         assert s3.keys("x/")  # a living rank may have yet to hear of the failure
     eventually(lambda: not s3.keys("x/"), 30)
+
+
+def test_a_rank_that_has_skipped_a_save_is_named(s3):
+    with Ranks(2, s3.options) as ranks:
+        ranks.commit(f"{s3.url}/x", 1)
+        for ticket in ranks.save(f"{s3.url}/x", 2, only=[0]) + ranks.save(f"{s3.url}/x", 3, only=[1]):
+            with pytest.raises(CheckpointError, match="rank 1 saved step 3 where rank 0 saved step 2"):
+                ticket.wait(60)
+    assert current_seeds(s3, ranks=2) == {1}
+
+
+def test_a_save_without_files_replaces_nothing(s3):
+    with Ranks(1, s3.options) as ranks:
+        ranks.commit(f"{s3.url}/x", 1)
+        with pytest.raises(CheckpointError, match="empty checkpoint"):
+            ranks.savers[0].save_shard({}, f"{s3.url}/x", Shard(0, 1, "deepspeed", "checkpoint")).wait(60)
+    assert current_seeds(s3, ranks=1) == {1}
+
+
+def test_on_a_local_disk_the_tag_leads_to_the_current_files(tmp_path):
+    with Ranks(2) as ranks:
+        for seed in (1, 2, 3):
+            ranks.commit(tmp_path / "x", seed)
+            assert torch.load("x/checkpoint/rank1.pt")["seed"] == 100 * seed + 1
+        assert len(list(Path("x").glob("checkpoint*"))) == 2 and main(["verify", "x"]) == 0
+        assert not garbage.find(ranks.savers[0].store("/"), str(tmp_path), 0, time.time() + 86400)
+        ranks.savers[0].remove("x").wait(60)
+    assert not Path("x").exists()

@@ -48,6 +48,13 @@ def test_a_full_spill_disk_loses_nothing(tmp_path):
     assert said[:2] == ["committed", 0]
 
 
+def test_a_full_spill_disk_makes_room_by_evicting_uploaded_copies(tmp_path):
+    (tmp_path / "spill").mkdir()
+    saves = [[6, {"spill_dir": f"{tmp_path}/spill"}]] * 2
+    said = with_small_disk(tmp_path / "spill", "8m", path=f"{tmp_path}/x.ckpt", saves=saves, strict=True)
+    assert said[:4] == ["committed", 0, "committed", 1]
+
+
 def test_a_64_mb_dev_shm_is_no_limit(tmp_path):
     assert with_small_disk("/dev/shm", "64m", path=f"{tmp_path}/x.ckpt", saves=[[200, {}]])[:2] == ["committed", 0]
 

@@ -255,6 +255,7 @@ def test_ranks_killed_during_an_overwrite_leave_a_whole_checkpoint(s3, monkeypat
 
 def test_a_plain_engine(s3):
     done = run("plain_deepspeed.py", 2, s3.env, url=s3.url)
+    assert done.said("detached") == done.said("weights only") == [True, True]
     for stage in (2, 3):
         assert done.said(f"resumed{stage}", 1) == [[6, True], [2, True], [6, True]]
         assert (

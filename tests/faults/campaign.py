@@ -25,7 +25,7 @@ def main():
     arguments = parser.parse_args()
     os.environ.update(LOOPBACK_ONLY, OMP_NUM_THREADS="1")
     plans = [Plan.of(arguments.first_seed + number) for number in range(arguments.trials)]
-    plans = [plan for plan in plans if plan.fault in arguments.only]
+    plans = [plan for plan in plans if FAULTS[plan.seed % len(FAULTS)] in arguments.only]
     counts = defaultdict(Counter)
 
     def attempt(plan):
@@ -37,8 +37,7 @@ def main():
 
     with s3_server(arguments.server) as server, ThreadPoolExecutor(arguments.parallel) as pool:
         for plan, outcome in zip(plans, tqdm(pool.map(attempt, plans), total=len(plans), mininterval=5), strict=True):
-            name = "outage of two minutes" if plan.fault == "outage" and plan.outage >= 120 else plan.fault
-            for row in (name, "all"):
+            for row in (plan.name, "all"):
                 counts[row].update(["trials", outcome, *["sharded"] * (plan.ranks > 1)])
     print(
         "| Fault | Trials | Of them sharded | All saves landed | The last did not | Wrong |\n|---|---|---|---|---|---|"

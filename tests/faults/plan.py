@@ -17,7 +17,10 @@ PASSING = (
     "outage",
 )
 LASTING = ("access denied", "store full", "endless 500")
-FAULTS = (*KILLS, *SIGNALS, *PASSING, *LASTING, "two jobs", *KILLS, *KILLS)
+STOPS = ("stop uploader", "stop all")
+REAL_JOBS = tuple(f"SIGTERM to {whom} of {job}" for job in ("DDP", "ZeRO-3") for whom in ("one rank", "all ranks"))
+AT_HEAD, AT_CHECK = ("expired credentials at a HEAD", "500 at a HEAD"), ("503 at the check", "reset at the check")
+FAULTS = (*KILLS, *SIGNALS, *PASSING, *LASTING, "two jobs", *STOPS, *REAL_JOBS, *AT_HEAD, *AT_CHECK, *KILLS)
 STEPS = 3
 FAULT_STEP = 2  # so that there is a committed checkpoint to damage
 
@@ -40,13 +43,21 @@ class Plan:
     @classmethod
     def of(cls, seed):
         rng, fault = random.Random(seed), FAULTS[seed % len(FAULTS)]
-        ranks = 1 if fault in SIGNALS else rng.choice((1, 2, 2, 3) if fault == "kill rank" else (1, 1, 2, 3))
+        ranks = (
+            2
+            if fault in REAL_JOBS
+            else 1
+            if fault in SIGNALS
+            else rng.choice((1, 2, 2, 3) if fault == "kill rank" else (1, 1, 2, 3))
+        )
         stages = _FILE_STAGES if ranks == 1 else _SHARDED_STAGES
         if fault in KILLS:
             stages = ("capture", *stages)
         elif fault in LASTING:  # a refused removal is no failed save
             stages = tuple(stage for stage in stages if stage != "retention")
         stage = {"error in 200": "complete", "corrupt part": "part"}.get(fault, rng.choice(stages))
+        if fault in AT_HEAD + AT_CHECK:
+            fault, stage = fault.partition(" at ")[0], "head" if fault in AT_HEAD else "check"
         outage = 120.0 if seed // len(FAULTS) % 10 == 9 else rng.uniform(1, 4)
         return cls(
             seed,
@@ -61,8 +72,14 @@ class Plan:
         )
 
     @property
+    def name(self):
+        if self.fault == "outage" and self.outage >= 120:
+            return "outage of two minutes"
+        return FAULTS[self.seed % len(FAULTS)]
+
+    @property
     def ends_the_job(self):
-        return self.fault in (*KILLS, *SIGNALS, *LASTING) and self.fault != "kill uploader"
+        return self.fault in (*KILLS, *SIGNALS, *LASTING, *REAL_JOBS) and self.fault != "kill uploader"
 
     @property
     def settings(self):
@@ -74,6 +91,10 @@ class Plan:
         return settings
 
     def is_stage(self, request):
+        if self.stage == "head":
+            return request.operation == "Head"
+        if self.stage == "check":
+            return request.key.endswith(".partial")
         if self.stage == "retention":
             return request.operation == "Delete" and ".async_ckpt" not in request.key
         if self.stage in ("create", "part", "complete"):

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
 
 
 @pytest.mark.parametrize(
-    "plan", [Plan.of(seed) for seed in range(len(FAULTS))], ids=lambda plan: f"{plan.fault} at {plan.stage}"
+    "plan", [Plan.of(seed) for seed in range(len(FAULTS))], ids=lambda plan: f"{plan.name}, {plan.stage}"
 )
 def test_every_path_holds_a_whole_checkpoint_after(minio, plan):
     outcome = run_trial(plan, minio)

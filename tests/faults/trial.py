@@ -1,7 +1,6 @@
 """Run one job, hurt it, and check what is left."""
 
 import json
-import multiprocessing
 import os
 import signal
 import tempfile
@@ -16,8 +15,9 @@ import psutil
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Proxy, Reply
 from lightning_async_ckpt import new_run_id
 from lightning_async_ckpt.commit import garbage
-from tests.faults import trainers
-from tests.faults.plan import FAULT_STEP, KILLS, LASTING, SIGNALS, STEPS
+from tests.faults import sigterm, trainers
+from tests.faults.forks import processes
+from tests.faults.plan import FAULT_STEP, KILLS, LASTING, REAL_JOBS, SIGNALS, STEPS, STOPS
 from tests.support import Bucket, eventually, uploaders_of
 
 _READ_TIMEOUT = 3
@@ -34,9 +34,12 @@ _REPLIES = {
     "store full": Reply(507, "XMinioStorageFull"),
     "endless 500": Reply(500, "InternalError"),
 }
-# Forking from a process that has imported Lightning saves seconds in every trial.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.faults.trainers", "torch._dynamo", "s3fs"])
+
+
+def _signal(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class Trial:
@@ -46,14 +49,16 @@ class Trial:
 
     def run(self):
         plan, jobs = self.plan, 2 if self.plan.fault == "two jobs" else 1
-        ready = _processes.Barrier(jobs * plan.ranks + 1)
+        ready = processes.Barrier(jobs * plan.ranks + 1)
         options = self.s3.options | (
             {"config_kwargs": {"read_timeout": _READ_TIMEOUT}} if plan.fault == "stall" else {}
         )
+        if plan.stage == "check":
+            self.s3.proxy.rule = self._rule
         for run_id in [new_run_id() for _ in range(jobs)]:
             for rank in range(plan.ranks):
                 arguments = (plan, self.s3.url, options, self.folder, ready, run_id, rank)
-                self.processes.append(_processes.Process(target=trainers.main, args=arguments))
+                self.processes.append(processes.Process(target=trainers.main, args=arguments))
                 self.processes[-1].start()
         ready.wait(120), ready.wait(120)
         self.s3.proxy.rule = self._rule
@@ -88,12 +93,25 @@ class Trial:
             if plan.fault == "outage":
                 self._outage_ends = time.monotonic() + plan.outage
                 return RESET
+        if plan.fault in STOPS:
+            self._stop()
+            return None
         if plan.fault in KILLS + SIGNALS:
             self._strike()
             return None if plan.served else RESET
         if plan.fault == "stall":
             time.sleep(2 * _READ_TIMEOUT)
         return _REPLIES[plan.fault]
+
+    def _stop(self):
+        """An uploader alone stays stopped. A whole job goes on after a while, as one that a scheduler has suspended."""
+        if self.plan.fault == "stop uploader":
+            _signal(uploaders_of(self.processes[self.plan.victim].pid), signal.SIGSTOP)
+            return
+        pids = [process.pid for process in self.processes] + self.uploaders()
+        _signal(pids, signal.SIGSTOP)
+        time.sleep(min(self.plan.outage, 45))
+        _signal(pids, signal.SIGCONT)
 
     def _strike(self):
         fault = self.plan.fault
@@ -165,6 +183,8 @@ class Trial:
 
 def run_trial(plan, server):
     """Returns whether the job's last save landed. Raises AssertionError, with the job's output."""
+    if plan.fault in REAL_JOBS:
+        return sigterm.run_trial(plan, server)
     with tempfile.TemporaryDirectory() as folder, Proxy(server) as proxy, Bucket(server, proxy) as s3:
         trial = Trial(plan, s3, folder)
         try:
@@ -174,6 +194,6 @@ def run_trial(plan, server):
             output = Path(folder, "output").read_text()[-3000:]
             raise AssertionError(f"{plan}\n{error!r}\n{s3.keys()}\n{output}") from error
         finally:
-            for pid in [process.pid for process in trial.processes if process.is_alive()] + trial.uploaders():
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            _signal(
+                [process.pid for process in trial.processes if process.is_alive()] + trial.uploaders(), signal.SIGKILL
+            )

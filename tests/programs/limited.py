@@ -1,5 +1,6 @@
 """Saves under a limit that the test has set up, and says what became of each save."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import torch
 from common import config, say
 
 from lightning_async_ckpt import CheckpointError, Saver, Settings
+
+if config.get("strict"):
+    logging.getLogger("lightning_async_ckpt").addFilter(lambda record: record.levelno < logging.WARNING or os._exit(3))
 
 for number, (mib, settings) in enumerate(config["saves"]):
     try:

@@ -1,5 +1,7 @@
 from harness import cpu_deepspeed  # noqa: I001
 
+from contextlib import closing
+
 import deepspeed
 import torch
 from common import config, say
@@ -32,6 +34,7 @@ for stage in (2, 3):
     url, engine = f"{config['url']}/{stage}", make(stage)
     assert internals.master_weights(engine) and len(internals.own_files(engine, True)) == 3
     assert {"step", "load_state_dict", "set_full_hp_param"} <= {name for _, name in internals.writers(engine)}
+    attach(engine, url)  # as a notebook's cell that is run twice
     checkpoints = attach(engine, url)
     assert engine.load_checkpoint(url) == (None, None)
     losses = []
@@ -42,6 +45,11 @@ for stage in (2, 3):
     losses += train(engine, 2)
     checkpoints.save_consolidated(f"{config['url']}/full{stage}.pt")
     checkpoints.close()
+    say("detached", not {"save_checkpoint", "load_checkpoint", "step"} & vars(engine).keys())
+    fresh = make(stage)
+    with closing(attach(fresh)):
+        fresh.load_checkpoint(url, load_optimizer_states=False)
+    say("weights only", abs(fresh(batch).square().mean().item() / losses[6] - 1) < 1e-5)
     for tag in (None, "global_step2", "best"):
         engine = make(stage)
         checkpoints = attach(engine)

@@ -41,6 +41,8 @@ class Custom(pl.plugins.TorchCheckpointIO):
 
 def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell passes it on as ignored
+    if endpoint := config.get("endpoints", {}).get(os.environ.get("RANK")):
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
     plugins = [Custom()] if config.get("custom_io") else []
     if "plugin" in config:
         from lightning_async_ckpt import AsyncS3CheckpointIO
@@ -52,6 +54,7 @@ def main():
     values = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
     trainer.fit(model, torch.utils.data.DataLoader(values, batch_size=4), ckpt_path=config.get("ckpt_path"))
     say("weights", digest(model.state_dict().values()))
+    say("from", trainer.ckpt_path)
     say("imported", sorted(name for name in sys.modules if name.startswith("lightning_async_ckpt")))
     if config.get("reload"):  # on every rank, straight after `fit`, without the plugin
         say("reloaded", digest(Model.load_from_checkpoint(checkpoint.best_model_path).state_dict().values()))

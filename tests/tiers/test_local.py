@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from harness.proxy import RESET
 from lightning_async_ckpt import CheckpointError
+from lightning_async_ckpt.format.stamp import Stamp
+from lightning_async_ckpt.tiers.local import LocalTier, Spilled
 from tests.support import MIB, assert_same, eventually, state
 
 
@@ -80,3 +83,14 @@ def test_the_tier_keeps_to_its_cap(s3, caplog):
         saver.remove(f"{s3.url}/3.ckpt").wait()
         assert spilled_bytes() < 12 * MIB
     assert_same(s3.load("large.ckpt"), state(9, 30))
+
+
+def test_a_save_reads_no_more_entries_as_the_tier_fills(monkeypatch, tmp_path):
+    tier, reads, read = LocalTier(str(tmp_path), 1 << 40), [], Spilled.read
+    monkeypatch.setattr(Spilled, "read", lambda folder: reads.append(folder) or read(folder))
+    for number in range(50):
+        folder, lock = tier.reserve(str(number), 1)
+        Spilled(folder, f"/{number}", Stamp(str(number), number, number), {}, None).write()
+        tier.forget(f"/{number}", number)
+        os.close(lock)
+    assert len(reads) == len(tier.entries()) == 50

@@ -22,7 +22,7 @@ VARIANTS = ("control", "ours-at-step-2", "ours-defer-none", "ours-defer-paramete
 def compare(
     store: Store, folder: str, names: Sequence[str], size: int, saves: int, step: str = "device"
 ) -> Iterator[dict[str, Any]]:
-    """Each writes in a new folder below `folder`, which is then deleted. The `step` is bound by "device" or the "cpu"."""
+    """Each writes in a new folder below `folder`, which is then deleted. `step` is "device" or "cpu"."""
     for name in names:
         url = urls.join(folder, f"bench-{uuid.uuid4().hex[:12]}")
         try:

@@ -11,7 +11,7 @@ import lightning.pytorch.callbacks as callbacks
 import pytest
 import torch
 
-from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
+from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, Ownership, Regions, Saver, Settings
 from lightning_async_ckpt.snapshot.staging import Snapshot
 from tests.models import Hook, Model, essentials, fit
 from tests.support import assert_same
@@ -174,3 +174,25 @@ def test_weights_swapped_between_two_saves_of_one_step_are_not_shared(deferred):
         False,
         True,
     ]
+
+
+def test_a_change_that_is_under_way_when_the_copy_ends_is_seen():
+    """torch counts a write only once its kernel has returned, and this one outlasts the copy."""
+    moments = torch.ones(16 << 20)
+    with Saver(Settings.read(on_error="warn")) as saver:
+        saver.save([moments], "warm.ckpt").wait()
+        for _ in range(4):
+            ticket = saver.save([moments.fill_(1)], "x.ckpt", ownership=Ownership(Regions([moments])))
+            moments.uniform_()
+            saver.wait()
+            assert "changed in place" in str(ticket.error) or bool((torch.load("x.ckpt")[0] == 1).all())
+
+
+def test_a_save_in_the_middle_of_a_step_is_exact(deferred):
+    def run(io, folder):
+        hook = Hook(on_before_optimizer_step=lambda trainer: trainer.save_checkpoint(f"{folder}/{trainer.global_step}"))
+        fit(io, hook, model=Model(optimizer=partial(torch.optim.SGD, lr=0.1)), max_epochs=1, enable_checkpointing=False)
+        return [essentials(torch.load(f"{folder}/{step}")) for step in range(4)]
+
+    assert_same(run(AsyncS3CheckpointIO(defer="parameters"), "ours"), run(None, "stock"))
+    assert all(deferred)

@@ -1,0 +1,115 @@
+"""The names that programs may rely on."""
+
+import dataclasses
+import inspect
+import re
+import sys
+from importlib import import_module
+
+import pytest
+from lightning.pytorch.cli import LightningCLI
+
+import lightning_async_ckpt as package
+from harness import ROOT
+from lightning_async_ckpt.deepspeed import EngineCheckpoints, attach
+from lightning_async_ckpt.ray import RayAsyncReportCallback
+from tests.models import Model
+
+
+class Plain(Model):
+    def __init__(self):
+        super().__init__()
+
+
+MODULES = {
+    "": "AsyncS3CheckpointIO Capture CheckpointError CorruptCheckpointError Ownership Regions Saver Settings Shard "
+    "Ticket new_run_id",
+    ".ray": "RayAsyncReportCallback",
+    ".deepspeed": "EngineCheckpoints attach",
+    ".toggle": "at_startup lightning_callbacks ray_runtime_env",
+    ".errors": "CancelledError CheckpointError CorruptCheckpointError NoCheckpointError NotFoundError "
+    "ObjectChangedError RequestRejectedError SettingsError StoreError TransientStoreError UploadLostError "
+    "WaitTimeoutError redact",
+}
+# Each method, with the arguments that it starts with. "" is a property.
+METHODS = {
+    package.Saver: {
+        "save": "state place step ownership series storage_options",
+        "save_shard": "files place shard step ownership started",
+        "load": "place map_location weights_only",
+        "link": "source place",
+        "warm": "place size device",
+        "store": "url seconds",
+        "wait": "timeout progress",
+        "finish": "interrupted quiet progress",
+        "join_run": "run_id",
+        "latest_op": "url",
+        **dict.fromkeys(("check", "remove", "recover", "settle", "disposable"), "place"),
+        **dict.fromkeys(("fence", "pending", "poll", "close", "impatient", "unchanged_state", "uploader_pids"), ""),
+        **dict.fromkeys(("last_write", "sharers", "detaches_uploader"), ""),
+    },
+    package.AsyncS3CheckpointIO: {
+        "save_checkpoint": "checkpoint path storage_options",
+        "load_checkpoint": "path map_location weights_only",
+        "save_consolidated": "trainer path",
+        "submit": "path start step",
+        "overlapped": "overlap",
+        "wait": "timeout",
+        **dict.fromkeys(("remove_checkpoint", "overlaps", "redirected", "locate_for_loading"), "path"),
+        **dict.fromkeys(("fence", "teardown", "overlap", "consolidates"), ""),
+    },
+    EngineCheckpoints: {"save_consolidated": "place", "wait": "timeout", "close": ""},
+    package.Ticket: {"wait": "timeout", "summary": "", "speed": ""},
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_each_module_has_its_names(name):
+    module, names = import_module(package.__name__ + name), MODULES[name].split()
+    assert all(callable(getattr(module, each)) for each in names)
+    assert sorted(getattr(module, "__all__", names)) == sorted(names)
+
+
+@pytest.mark.parametrize("kind", METHODS, ids=lambda kind: kind.__name__)
+def test_each_class_has_its_methods(kind):
+    for name, arguments in METHODS[kind].items():
+        method, expected = getattr(kind, name), arguments.split()
+        if expected:
+            assert list(inspect.signature(method).parameters)[1 : len(expected) + 1] == expected, name
+
+
+def test_the_reference_names_all_that_is_exported():
+    described = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
+    assert {name for module in ("", ".ray", ".deepspeed") for name in MODULES[module].split()} <= described
+
+
+@pytest.mark.parametrize("function", [package.AsyncS3CheckpointIO.__init__, RayAsyncReportCallback.__init__, attach])
+def test_every_setting_is_a_typed_keyword_without_a_default_of_its_own(function):
+    parameters = inspect.signature(function).parameters
+    for field in dataclasses.fields(package.Settings):
+        assert parameters[field.name].annotation is not inspect.Parameter.empty
+        assert parameters[field.name].default == ("default" if field.name == "defer" else None)
+
+
+def test_a_misspelt_keyword_names_the_right_one():
+    with pytest.raises(package.CheckpointError, match="Did you mean bandwidth"):
+        package.AsyncS3CheckpointIO(bandwith=1)
+
+
+def test_lightning_cli_takes_the_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train"])
+    (tmp_path / "config.yaml").write_text(
+        "trainer: {plugins: [{class_path: lightning_async_ckpt.AsyncS3CheckpointIO, "
+        "init_args: {url: 's3://bucket/run', bandwidth: 50MB, grace: 5}}]}"
+    )
+    cli = LightningCLI(Plain, args=["--config", "config.yaml"], run=False)
+    expected = package.Settings(url="s3://bucket/run", bandwidth=50_000_000, grace=5)
+    assert cli.trainer.strategy.checkpoint_io.saver.settings == expected
+
+
+def test_the_root_holds_few_files_and_the_tests_mirror_its_folders():
+    home = ROOT / package.__name__
+    assert len(list(home.glob("*.py"))) <= 7
+    assert [
+        f.parent.name for f in home.glob("*/__init__.py") if not any(ROOT.glob(f"tests/{f.parent.name}/test_*"))
+    ] == []
