@@ -129,7 +129,7 @@ class ModelCheckpointMixin(Mixin):
             return False
         if urls.scheme(url):
             return True
-        readers.make_opens_wait(io.saver)
+        readers.make_opens_wait(io.saver, url)
         return not readers.runs_code_between_steps(trainer)
 
     def _save_last_checkpoint(self, trainer: Any, *arguments: Any) -> None:

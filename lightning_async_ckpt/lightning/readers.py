@@ -45,9 +45,10 @@ def runs_code_between_steps(trainer: Any) -> bool:
     return any(script_overrides(module, name) for name in hooks)
 
 
-def make_opens_wait(saver: Saver) -> None:
+def make_opens_wait(saver: Saver, path: str) -> None:
     """On this thread, opening a local file or listing its folder waits for a pending save of it."""
     global _is_listening
+    os.makedirs(os.path.dirname(path), exist_ok=True)  # or a listing would not even be tried
     _watched[saver] = threading.get_ident()
     if not _is_listening:
         _is_listening = True

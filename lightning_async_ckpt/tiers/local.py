@@ -153,10 +153,10 @@ class LocalTier:
                 shutil.rmtree(folder, ignore_errors=True)
             return size
 
-    def forget(self, url: str, before: float) -> None:
-        """Delete the copies of a checkpoint that has been removed or replaced."""
+    def forget(self, url: str, before: float, save_id: str | None = None) -> None:
+        """Delete the copies of a checkpoint that has been removed, or replaced by the save `save_id`."""
         for entry in self._refresh()[0]:
-            if entry.url == url and entry.stamp.taken < before:
+            if entry.url == url and entry.stamp.taken < before and entry.stamp.save_id != save_id:
                 self._evict(entry.folder)
 
     def left_behind(self) -> list[Spilled]:

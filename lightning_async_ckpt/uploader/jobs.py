@@ -227,7 +227,7 @@ class SaveJob:
             self._spilled.mark_uploaded()
         if self._context.tier:
             with suppress(OSError):
-                self._context.tier.forget(self._save.url, self._save.stamp.taken)
+                self._context.tier.forget(self._save.url, self._save.stamp.taken, self._save.stamp.save_id)
         self._unlock()
         return Committed(self._save.op, self._size, sum(transfer.sent for transfer in self._transfers), seconds)
 
