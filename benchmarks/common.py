@@ -1,6 +1,5 @@
 import os
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -9,13 +8,12 @@ from harness.servers import s3_server
 from harness.slow_link import slow_link
 
 MB = 1_000_000
+# In memory: the kernel would write a disk back at full priority, on cores that a real store does not share.
+SERVER_HOME = "/dev/shm" if os.path.isdir("/dev/shm") else None
 
 
 def confine(pid):
     """To the last core, and behind everything else: a real store is another machine."""
-    with suppress(OSError):  # where Linux schedules by session, only the session's niceness counts
-        if os.getsid(pid) != os.getsid(0):
-            Path(f"/proc/{pid}/autogroup").write_text("19")
     for thread in psutil.Process(pid).threads():
         with suppress(AttributeError, ProcessLookupError):  # macOS has no affinity
             os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
@@ -25,14 +23,14 @@ def confine(pid):
 @contextmanager
 def store(per_connection=0, total=0, tls=False):
     """Yields a bucket's URL and the server, which the AWS_* variables then lead to."""
-    with s3_server(tls=tls, own_session=True) as server, mock.patch.dict(os.environ):
+    with s3_server(tls=tls, home=SERVER_HOME) as server, mock.patch.dict(os.environ):
         confine(server.pid)
         url = f"s3://{server.make_bucket()}"
         if not (per_connection or total):
             os.environ.update(server.env)
             yield url, server
             return
-        with slow_link(server, per_connection, total, own_session=True) as link:
+        with slow_link(server, per_connection, total) as link:
             confine(link.pid)
             os.environ.update(link.env)
             yield url, link

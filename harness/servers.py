@@ -103,15 +103,13 @@ def _certify(folder):
 
 
 @contextmanager
-def s3_server(kind="minio", tls=False, own_session=False):
-    """Only MinIO is set up for `tls`."""
-    with tempfile.TemporaryDirectory(prefix=f"{kind}-") as name, open(Path(name, "log"), "w") as log:
+def s3_server(kind="minio", tls=False, home=None):
+    """Only MinIO is set up for `tls`. Its data lies below `home`, or in the temporary directory."""
+    with tempfile.TemporaryDirectory(prefix=f"{kind}-", dir=home) as name, open(Path(name, "log"), "w") as log:
         port, certificate = free_port(), _certify(Path(name, "certs")) if tls else None
         arguments, env = {"minio": _minio, "seaweedfs": _seaweedfs}[kind](Path(name), port)
         command = [find_program(kind), *arguments]
-        process = subprocess.Popen(
-            command, cwd=name, env=os.environ | env, stdout=log, stderr=log, start_new_session=own_session
-        )
+        process = subprocess.Popen(command, cwd=name, env=os.environ | env, stdout=log, stderr=log)
         try:
             server = Server(f"{'https' if tls else 'http'}://127.0.0.1:{port}", process.pid, certificate)
             _await_start(server, process, Path(name, "log"))

@@ -51,11 +51,11 @@ def _relay(port, per_connection, total):
 
 
 @contextmanager
-def slow_link(server, per_connection=0, total=0, own_session=False):
+def slow_link(server, per_connection=0, total=0):
     """Rates are bytes a second; 0 is no cap. Yields the server as seen through the link."""
     port = urlsplit(server.endpoint).port
     command = [sys.executable, "-m", __name__, str(port), str(per_connection), str(total)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=own_session) as process:
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
         try:
             yield Server(f"http://127.0.0.1:{int(process.stdout.readline())}", process.pid)
         finally:

@@ -7,14 +7,17 @@ from multiprocessing.connection import Connection
 
 
 def main() -> None:
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    # Out of reach of signals to the trainer's group. Not in a session of its own: where Linux schedules by session,
+    # no thread could then yield to training.
+    os.setpgid(0, 0)
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGTTOU, signal.SIGUSR1, signal.SIGUSR2)
     for number in signals:
         signal.signal(number, signal.SIG_IGN)
     from .priority import Priority
     from .service import Service
 
     try:
-        service = Service(Connection(int(sys.argv[1])), int(sys.argv[2]), Priority(True, owns_session=True))
+        service = Service(Connection(int(sys.argv[1])), int(sys.argv[2]), Priority(yields=True))
     except (EOFError, OSError):
         return
     # A scheduler signals every process of a job. That limits the time left, once the trainer has gone.

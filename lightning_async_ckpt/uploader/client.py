@@ -216,7 +216,6 @@ def _spawn(connection: int, arena: int, detached: bool) -> "tuple[subprocess.Pop
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if detached else subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": path + os.pathsep + home, "PYTHONSAFEPATH": "1", "MALLOC_ARENA_MAX": "2"},
-            start_new_session=True,  # out of reach of signals to the trainer's process group
         )
     except OSError as error:
         raise CheckpointError(f"Could not start the uploader with {sys.executable}: {error}.") from None
@@ -227,4 +226,4 @@ def _serve(connection: Connection, arena: int) -> None:
     from .service import Service
 
     with connection:
-        Service(connection, arena, Priority(training_runs=True)).serve()
+        Service(connection, arena, Priority()).serve()

@@ -1,6 +1,6 @@
 """Yield the CPU to training, but only while training runs.
 
-Without privilege, a thread's niceness can never be lowered again. So each part is sent by a new thread,
+Without privilege, a thread that has lowered its priority cannot raise it again. So each part is sent by a new thread,
 which takes on the priority of that moment.
 """
 
@@ -10,36 +10,39 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-NICENESS = 19
 
-
-def step_aside() -> None:
-    """Lower the calling thread's priority, for good."""
-    if sys.platform == "linux":  # elsewhere it would be the whole process's
+def _set_idle(thread_id: int, is_idle: bool) -> None:
+    """Unlike a nice thread, an idle one gives up its core the moment that training wakes."""
+    if sys.platform == "linux":
         with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), NICENESS)
+            os.sched_setscheduler(thread_id, os.SCHED_IDLE if is_idle else os.SCHED_OTHER, os.sched_param(0))
 
 
 class Priority:
-    def __init__(self, training_runs: bool = False, owns_session: bool = False) -> None:
-        self.training_runs = training_runs
-        self._owns_session = owns_session
-        self._session_yields = False
+    def __init__(self, yields: bool = False) -> None:
+        """Inside the training process it must not yield: it would keep the GIL while it waits for a core."""
+        self._yields, self._training_runs = yields, True
+        self._workers: set[int] = set()
 
-    def start(self, work: Callable[[], None]) -> threading.Thread:
+    def set_training(self, runs: bool) -> None:
+        self._training_runs = runs
+        for worker in self._workers.copy():
+            _set_idle(worker, runs)
+
+    def start(self, work: Callable[[], None]) -> None:
         def run() -> None:
-            if self.training_runs:
-                step_aside()
-            work()
+            if not self._yields:
+                return work()
+            self._workers.add(own := threading.get_native_id())
+            try:
+                _set_idle(own, self._training_runs)
+                work()
+            finally:
+                self._workers.discard(own)
 
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        return thread
+        threading.Thread(target=run, daemon=True).start()
 
-    def update_session(self) -> None:
-        """Where Linux schedules by session, only that niceness counts. It refuses quick changes, so call it again."""
-        if self._owns_session and (wanted := self.training_runs) != self._session_yields:
-            with suppress(OSError):
-                with open("/proc/self/autogroup", "w") as autogroup:
-                    autogroup.write(str(NICENESS if wanted else 0))
-                self._session_yields = wanted
+    def lower_for_good(self) -> None:
+        """For a thread that only keeps watch. New threads would inherit it."""
+        if self._yields and sys.platform == "linux":  # elsewhere it would be the whole process's
+            os.nice(10)

@@ -17,7 +17,7 @@ from . import messages
 from .context import JobContext
 from .jobs import RetentionJob, SaveJob
 from .messages import Dropped, Event, Failed, Outcome, Request
-from .priority import Priority, step_aside
+from .priority import Priority
 from .scheduler import Scheduler, Stage
 from .stalls import TICK, Stalls
 from .transfer import Shared, Throttle
@@ -48,17 +48,16 @@ class Service:
         for stage, urgent in itertools.product(Stage, (False, True)):
             threading.Thread(target=self._work, args=(stage, urgent), daemon=True).start()
         threading.Thread(target=self._listen, daemon=True).start()
-        step_aside()  # only now, because new threads inherit it
+        self._priority.lower_for_good()
         self._watch()
 
     def _listen(self) -> None:
         try:
-            self._priority.update_session()
             with suppress(EOFError, OSError):
                 while True:
                     self._handle(self._connection.recv())
             self._context.orphaned = True
-            self._set_paused(True)
+            self._priority.set_training(runs=False)
             with self._changed:
                 for job in self._jobs.values():
                     if isinstance(job, SaveJob):
@@ -74,7 +73,6 @@ class Service:
     def _watch(self) -> None:
         stalls, before = Stalls(), None
         while not self._stopped.wait(TICK):
-            self._priority.update_session()
             jobs, progress = list(self._jobs.values()), (self._context.bytes_moved, self._stages_run)
             cause = next(filter(None, (job.trouble() for job in jobs)), None)
             if jobs:
@@ -112,12 +110,12 @@ class Service:
                     self._cancel(request.op)
                 case messages.Waiting():
                     self._context.trainer_is_impatient = request.impatient
-                    self._set_paused(request.paused)
+                    self._priority.set_training(runs=not request.paused)
                 case messages.Hurry():
                     self._scheduler.hurry(request.ops)
                     self._context.order.hurry(request.ops)
                 case messages.Connect():
-                    self._priority.start(lambda: _connect(request.spec))
+                    threading.Thread(target=_connect, args=(request.spec,), daemon=True).start()
                 case messages.Credentials():
                     request.spec.backend.borrow_credentials(request.lent)
                 case messages.JobFailed():
@@ -129,10 +127,6 @@ class Service:
                     self._jobs[request.op] = job = RetentionJob(request, self._context)
                     dropped = self._scheduler.add(request.op, job.first_stage, request.after)
             self._report([Dropped(op) for op in dropped])
-
-    def _set_paused(self, paused: bool) -> None:
-        self._priority.training_runs = not paused
-        self._priority.update_session()
 
     def _give_way(self, op: int) -> None:
         with self._changed:

@@ -121,11 +121,11 @@ def test_parts_are_sent_at_low_priority_only_while_training_runs(s3, waits):
     def look(request):
         if part_of("x.ckpt")(request):
             threads = (thread.id for thread in psutil.Process(pid).threads() if thread.id != pid)
-            lowered.append(any(niceness(thread) == 19 for thread in threads))
+            lowered.append(any(policy(thread) == os.SCHED_IDLE for thread in threads))
 
-    def niceness(thread):
+    def policy(thread):
         with suppress(ProcessLookupError):
-            return os.getpriority(os.PRIO_PROCESS, thread)
+            return os.sched_getscheduler(thread)
 
     lowered = []
     with s3.saver() as saver:
