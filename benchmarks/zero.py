@@ -1,6 +1,7 @@
 """ZeRO-3 on CPU ranks, beside stock DeepSpeed followed by an upload, and DeepSpeed's own decoupled writer."""
 
 import argparse
+import ctypes
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from lightning_async_ckpt.storage.access import Access
 from .common import milliseconds, print_table, store
 from .training import lost
 
+M_MMAP_MAX = -4
 NAMES = ("control", "stock, then upload", "decoupled writer, no upload", "ours")
 
 
@@ -33,6 +35,8 @@ def train(name, url, scratch, size, saves):
     from lightning_async_ckpt.cli.bench.peers import MAKERS, Peer
 
     cpu_deepspeed.allow()
+    # ZeRO-3 makes buffers of a whole shard in every step. A GPU's allocator would keep them, and so does glibc now.
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}, "train_micro_batch_size_per_gpu": 1}
     if name.startswith("decoupled"):
         config["checkpoint"] = {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}

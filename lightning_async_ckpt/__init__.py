@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .core.ticket import Ticket
     from .errors import CheckpointError, CorruptCheckpointError
     from .format.manifest import Shard
+    from .lightning.continuous import ContinuousCheckpoint
     from .lightning.plugin import AsyncS3CheckpointIO
     from .settings import Settings
     from .snapshot.capture import Capture
@@ -18,6 +19,7 @@ __all__ = [
     "AsyncS3CheckpointIO",
     "Capture",
     "CheckpointError",
+    "ContinuousCheckpoint",
     "CorruptCheckpointError",
     "Ownership",
     "Regions",
@@ -34,6 +36,7 @@ _HOMES = {
     "Capture": ".snapshot.capture",
     "CheckpointError": ".errors",
     "CorruptCheckpointError": ".errors",
+    "ContinuousCheckpoint": ".lightning.continuous",
     "Ownership": ".snapshot.ownership",
     "Regions": ".snapshot.ownership",
     "Saver": ".core.saver",

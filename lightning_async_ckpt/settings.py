@@ -12,6 +12,8 @@ from ._util.units import GIB, MIB, format_size, parse_size
 from .errors import SettingsError
 
 VARIABLE = "LIGHTNING_ASYNC_CKPT"
+CONTINUOUS = f"{VARIABLE}_CONTINUOUS"
+NEED_THE_VARIABLE = (f"{VARIABLE}_URL", CONTINUOUS)
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
@@ -59,7 +61,7 @@ class Settings:
                 known = [*_PARSERS, "storage_options", "filesystem"]
                 raise SettingsError(f"There is no setting {name!r}. {_suggest(name, known)}")
             if is_given(name, value):
-                values[name] = _parse(name, value, label=name)
+                values[name] = _parse(_PARSERS[name], value, label=name)
         return cls(storage_options=storage_options, filesystem=filesystem, **values)
 
 
@@ -85,9 +87,13 @@ def read_toggle() -> bool | str:
     )
 
 
+def read_continuous() -> bool:
+    return bool(_parse(_FLAG, os.environ.get(CONTINUOUS, ""), label=CONTINUOUS))
+
+
 def check_variable_names() -> None:
     """Reject a variable that is plainly meant for this package but is none of its names."""
-    known = [VARIABLE, *(f"{VARIABLE}_{name.upper()}" for name in _PARSERS)]
+    known = [VARIABLE, CONTINUOUS, *(f"{VARIABLE}_{name.upper()}" for name in _PARSERS)]
     for name in os.environ.keys() - known:
         if name.upper().startswith(VARIABLE) or difflib.get_close_matches(name.upper(), known, cutoff=0.85):
             raise SettingsError(f"There is no variable {name}. {_suggest(name.upper(), known)}")
@@ -100,12 +106,12 @@ def _from_environment() -> dict[str, Any]:
     for name in _PARSERS:
         variable = f"{VARIABLE}_{name.upper()}"
         if text := unquoted(os.environ.get(variable, "")):
-            values[name] = _parse(name, text, label=variable)
+            values[name] = _parse(_PARSERS[name], text, label=variable)
     return values
 
 
-def _parse(name: str, value: Any, label: str) -> Any:
-    parser, expected = _PARSERS[name]
+def _parse(form: "_Parser", value: Any, label: str) -> Any:
+    parser, expected = form
     try:
         return parser(unquoted(value) if isinstance(value, str) else value)
     except (TypeError, ValueError):
@@ -157,6 +163,7 @@ def _directory(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
+_FLAG = (_flag, "true or false")
 _SECONDS = _number(float, 0, 1e9, "a number of seconds")
 _PARSERS: dict[str, _Parser] = {
     "url": (_place, "a URL or a path"),
@@ -164,15 +171,15 @@ _PARSERS: dict[str, _Parser] = {
     "when_full": _choice("wait", "supersede"),
     "defer": _choice("none", "optimizer", "parameters"),
     "on_error": _choice("raise", "warn"),
-    "consolidate": (_flag, "true or false"),
+    "consolidate": _FLAG,
     "part_size": _size(5 * MIB, 5 * GIB),
     "concurrency": _number(int, 1, 512, "a whole number from 1 to 512"),
     "bandwidth": _size(64 << 10),
-    "reuse": (_flag, "true or false"),
+    "reuse": _FLAG,
     "retry_timeout": _SECONDS,
     "commit_timeout": _SECONDS,
     "grace": _SECONDS,
     "spill_dir": (_directory, "a local directory"),
     "spill_limit": _size(MIB),
-    "device_clone": (_flag, "true or false"),
+    "device_clone": _FLAG,
 }

@@ -32,16 +32,23 @@ def _is_on() -> bool:
 
 def lightning_callbacks() -> list[Any]:
     """The `callbacks_factory` entry point."""
-    # A URL without the variable itself serves only a Trainer that has the plugin, and the others are told so.
-    if not (_is_on() or (_VARIABLE not in os.environ and os.environ.get(f"{_VARIABLE}_URL"))):
+    is_on = _is_on()
+    if not is_on and (_is_plainly_off() or _VARIABLE in os.environ):
         return []
+    from .lightning.continuous import add_to_script
     from .lightning.installer import Adapt, Switch
+    from .settings import NEED_THE_VARIABLE, read_continuous
 
+    # Without the variable itself, these do nothing for a Trainer that has no plugin, which is then told so.
+    if not (is_on or any(map(os.environ.get, NEED_THE_VARIABLE))):
+        return []
     adapters: list[Adapt] = []
     if "ray.train" in sys.modules:
         from .ray.toggle import adapt
 
         adapters.append(adapt)
+    if read_continuous():
+        adapters.append(add_to_script)
     return [Switch(adapters)]
 
 

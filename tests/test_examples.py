@@ -13,10 +13,10 @@ pytestmark = pytest.mark.slow
 
 def test_the_demo_kills_and_resumes_a_real_model():
     """It downloads distilgpt2, unless that is in Hugging Face's cache."""
-    command = [sys.executable, "-m", "examples.demo", "--steps=2"]
+    command = [sys.executable, "-m", "examples.demo", "--steps=3"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "The run resumed after step 6." in done.stdout and "Its losses equal" in done.stdout
+    assert "Every step ran exactly once." in done.stdout and "Its losses equal" in done.stdout
 
 
 @pytest.mark.xdist_group("deepspeed")

@@ -18,7 +18,13 @@ from tests.support import Ranks, assert_same, state
 @pytest.mark.slow
 def test_the_readme(s3):
     manual.run_python("README.md", s3)
-    assert s3.keys() == ["first/epoch=1-step=16.ckpt"]
+    assert s3.keys() == ["first/continuous-16.ckpt"]
+
+
+@pytest.mark.slow
+def test_the_page_on_continuous_checkpoints(s3):
+    manual.run_python("docs/continuous.md", s3)
+    assert {"spot/continuous-16.ckpt", "fabric/continuous-16.ckpt"} <= set(s3.keys())
 
 
 @pytest.mark.slow

@@ -22,8 +22,8 @@ class Plain(Model):
 
 
 MODULES = {
-    "": "AsyncS3CheckpointIO Capture CheckpointError CorruptCheckpointError Ownership Regions Saver Settings Shard "
-    "Ticket new_run_id",
+    "": "AsyncS3CheckpointIO Capture CheckpointError ContinuousCheckpoint CorruptCheckpointError Ownership Regions "
+    "Saver Settings Shard Ticket new_run_id",
     ".ray": "RayAsyncReportCallback",
     ".deepspeed": "EngineCheckpoints attach",
     ".toggle": "at_startup lightning_callbacks ray_runtime_env",

@@ -58,7 +58,7 @@ class Channel:
         try:
             placed = self.leases.share(holding, shared, storages)
             if not placed:
-                attempt = self.leases.attempt(size)
+                attempt = self.leases.attempt(size, options.urgent)
                 if not (lease := attempt()):
                     for op in obsolete:
                         self.outbox.announce(Supersede(op))

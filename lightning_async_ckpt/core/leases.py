@@ -47,8 +47,9 @@ class Leases:
         self._largest = max(self._largest, size)
         return self._holdings.setdefault(op, Holding())
 
-    def attempt(self, size: int) -> Callable[[], Lease | None]:
-        return lambda: self.arena.try_lease(size, self._budget or 2 * self._largest + _SLACK)
+    def attempt(self, size: int, urgent: bool = False) -> Callable[[], Lease | None]:
+        limit = self.arena.capacity if urgent else self._budget or 2 * self._largest + _SLACK
+        return lambda: self.arena.try_lease(size, limit)
 
     def share(
         self, holding: Holding, shared: SharedCopy | None, storages: list[torch.UntypedStorage]

@@ -18,6 +18,7 @@ class SaveOptions:
     author: str | None = None  # goes into the stamp
     name_was_free: bool = False  # so what lies at the path by the commit is another job's, and is kept aside
     disposable: bool = False  # the path is this save's alone: erase it if this process goes first
+    urgent: bool = False  # it takes more memory rather than wait for older saves
     consolidate: bool = False  # one file of full weights, in place of shards
     barrier_follows: bool = False  # on every rank, so the others can be kept waiting for any length of time
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Literal
 
 from .._util.patching import wrap
@@ -11,9 +12,12 @@ from ..core.options import SaveOptions
 from ..core.saver import Saver
 from ..core.ticket import Ticket
 from ..errors import NoCheckpointError
+from ..format.styles import LIGHTNING_TAG
 from ..settings import Defer, Place, Settings, Size, keywords_among
+from ..training.loop import ContinuousBatches
 from ..training.ranks import Ranks
 from ..training.run import TrainingRun
+from ..training.schedule import DEFAULT, Policy
 from . import internals
 from .format import DeepSpeedFormat
 
@@ -81,11 +85,40 @@ class EngineCheckpoints:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        run, options = self._run, self._options()
         more = {"client_state": client_state or {}, "exclude_frozen_parameters": exclude_frozen_parameters}
-        run.save(self._format.collect(run.ranks, tag, save_latest, **more), save_dir, options)
-        run.ranks.barrier()
+        self._save_shards(save_dir, self._options(), tag, save_latest, **more)
         return True
+
+    def _save_shards(self, place: Place, options: SaveOptions, *arguments: Any, **keywords: Any) -> Ticket:
+        run = self._run
+        ticket = run.save(self._format.collect(run.ranks, *arguments, **keywords), place, options)
+        run.ranks.barrier()
+        return ticket
+
+    def continuous(
+        self,
+        loader: Any,
+        dirpath: Place | None = None,
+        *,
+        epochs: int | None = None,
+        overhead: float = DEFAULT.overhead,
+        upload_interval: float = DEFAULT.upload_interval,
+        keep: int = DEFAULT.keep,
+        keep_every: int | None = DEFAULT.keep_every,
+    ) -> ContinuousBatches:
+        """`ContinuousCheckpoint` for this engine: train on the batches of the result."""
+
+        def save(url: str, extras: dict[str, Any], options: dict[str, Any]) -> Ticket:
+            return self._save_shards(url, replace(self._options(), **options), LIGHTNING_TAG, client_state=extras)
+
+        def load(url: str) -> Any:
+            return self._engine.load_checkpoint(url)[1]
+
+        policy, batches_per_step = (
+            Policy(overhead, upload_interval, keep, keep_every),
+            self._engine.gradient_accumulation_steps(),
+        )
+        return ContinuousBatches(self._run, loader, dirpath, policy, epochs, batches_per_step, save, load)
 
     def _options(self) -> SaveOptions:
         return SaveOptions(self._engine.global_steps, barrier_follows=True, started=time.perf_counter())

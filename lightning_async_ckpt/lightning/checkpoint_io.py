@@ -91,7 +91,7 @@ class PluginBase(CheckpointIO):
         try:
             yield TrainingRun(self.saver, ranks, make_state())
         finally:
-            if not self.saver.pending():
+            if not self.saver.operations.tickets:
                 self.saver.operations.close(keep_warm=True)
 
     def hand_over(self, run: TrainingRun, files: RankFiles, path: Place, options: SaveOptions) -> None:

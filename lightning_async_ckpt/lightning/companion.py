@@ -14,7 +14,7 @@ from .checkpoint_io import plugin_of, run_of
 from .classes import is_a, mix_in, unmix
 from .destination import redirect_folders
 from .model_checkpoint import ModelCheckpointMixin
-from .signals import EpochLoopMixin, stop_if_any_rank_has_heard
+from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
 
 
 class AsyncCheckpointCompanion(Callback):
@@ -70,8 +70,10 @@ class AsyncCheckpointCompanion(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if run := run_of(trainer):
-            if isinstance(trainer.fit_loop.epoch_loop, EpochLoopMixin) and run.ranks.count > 1:
+            if checks_for_sigterm(trainer.fit_loop.epoch_loop) and run.ranks.count > 1:
                 stop_if_any_rank_has_heard(trainer)  # since the last step began
+            for hook in run.after_training:
+                hook()
             run.drain()  # other callbacks' `on_train_end` often opens the best checkpoint
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from .._util.patching import shadowed
+from ..core.ticket import Ticket
 from ..training.fence import Guard
+from ..training.loop import ContinuousBatches
 from ..training.ranks import Ranks
 from ..training.run import TrainingRun
 from ..training.state import TrainingState
@@ -91,6 +93,25 @@ class FabricMixin(Mixin):
     def load(self, *arguments: Any, **keywords: Any) -> Any:
         self._run().drain()  # only rank 0 knows what is still uploading
         return self.stock.load(*arguments, **keywords)
+
+    def _continuous(self, state: dict[str, Any], loader: Any, **keywords: Any) -> ContinuousBatches:
+        run, io = self._run(), self._plugin
+
+        def save(url: str, extras: dict[str, Any], options: dict[str, Any]) -> Ticket | None:
+            with io.saving(**options) as tickets:
+                self.save(url, extras | state)
+            return tickets[-1] if tickets else None
+
+        def load(url: str) -> Any:
+            # Ahead of Fabric's barrier, so that all ranks fall back if one cannot read it.
+            checkpoint = run.ranks.together(lambda: io.load_checkpoint(url))
+            with shadowed(io, load_checkpoint=lambda *_, **__: checkpoint):
+                return self.load(url, state)
+
+        # Fabric's wrapper only sets the epoch and moves each batch, and would hide the sampler.
+        inner, moves = getattr(loader, "_dataloader", loader), getattr(loader, "_device", None) is not None
+        prepare = self.stock.to_device if moves else lambda batch: batch
+        return ContinuousBatches(run, inner, save=save, load=load, prepare=prepare, **keywords)
 
     def _wrap_with_setup(self, to_run: Any, *arguments: Any, **keywords: Any) -> Any:
         self._plugin.fabric_run = None  # one from before the launch knows nothing of the ranks

@@ -1,16 +1,21 @@
 """Callbacks that give their Trainer the plugin, if it has none."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 
+from .._util.patching import shadowed
 from .._util.reporting import log, show_log
+from ..core.ticket import Ticket
 from ..errors import CheckpointError, redact
-from ..settings import VARIABLE, read_toggle
+from ..settings import NEED_THE_VARIABLE, VARIABLE, read_toggle
+from ..training.position import KEY
 from . import patches
 from .checkpoint_io import plugin_of
 from .classes import also_for_old_package
+from .loops import load_position, record_position
 from .plugin import AsyncS3CheckpointIO
 
 Adapt = Callable[[AsyncS3CheckpointIO, list[Any]], list[str]]
@@ -38,7 +43,8 @@ class Installer(Callback):
         if plugin_of(trainer):
             pass
         elif not (wanted_by or toggled):
-            log.warning("%s_URL has no effect: this Trainer has no AsyncS3CheckpointIO. Set %s.", VARIABLE, VARIABLE)
+            idle = " and ".join(name for name in NEED_THE_VARIABLE if os.environ.get(name))
+            log.warning("%s has no effect: this Trainer has no AsyncS3CheckpointIO. Set %s.", idle, VARIABLE)
         elif current == "TorchCheckpointIO":
             io = trainer.strategy.checkpoint_io = wanted_by.make_plugin() if wanted_by else AsyncS3CheckpointIO()
             io.toggled = toggled
@@ -55,14 +61,37 @@ class Installer(Callback):
 
 
 class NeedsPlugin(Installer):
-    """A callback that saves checkpoints of its own."""
+    """A callback that saves checkpoints of its own, from which a run continues exactly."""
+
+    only_adds_to_checkpoints = True
+    serves_last = False  # whether its candidates are also what `ckpt_path="last"` means
+    resumed: dict[str, Any] | None = None  # this rank's record in the checkpoint that was loaded
+    _records: Any = None
 
     def make_plugin(self) -> AsyncS3CheckpointIO:
         return AsyncS3CheckpointIO()
 
-    def resume_path(self, trainer: Any) -> str | None:
-        """For a `fit` that is given no `ckpt_path`."""
-        return None
+    def resume_candidates(self, trainer: Any) -> Iterable[str]:
+        """On rank 0, for a `fit` that is given no `ckpt_path`: what to try, in order."""
+        return ()
+
+    def save(
+        self, trainer: Any, url: str, options: dict[str, Any], between_epochs: bool, **notes: Any
+    ) -> Ticket | None:
+        """On every rank. The checkpoint gets each rank's position, and the `notes` come back when it is loaded."""
+        io = plugin_of(trainer)
+        assert io
+        records = record_position(trainer, between_epochs, **notes)
+        with shadowed(self, _records=records), io.saving(**options) as tickets:
+            trainer.save_checkpoint(url, weights_only=False)
+        return tickets[-1] if tickets else None
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._records:
+            checkpoint[KEY] = self._records
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self.resumed = load_position(trainer, checkpoint)
 
 
 class Switch(Installer):

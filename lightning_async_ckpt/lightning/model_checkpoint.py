@@ -9,7 +9,6 @@ from typing import Any
 
 from .._util.patching import shadowed
 from .._util.reporting import log
-from ..core.saver import Saver
 from ..core.ticket import Ticket
 from ..storage import urls
 from ..training.folders import NotSharedError
@@ -22,11 +21,12 @@ from .last import author_of, depth_of, last_files
 
 
 class ModelCheckpointMixin(Mixin):
-    unpickled = ("_saver", "_link_hold")
+    unpickled = ("_plugin", "_link_hold")
     _link_hold: int | None = None
 
     best_model_path, kth_best_model_path = readers.AwaitedPaths(), readers.AwaitedPaths()
-    last_model_path, best_k_models, dirpath = readers.AwaitedPaths(), readers.AwaitedPaths(), readers.AwaitedPaths()
+    last_model_path, best_k_models = readers.AwaitedPaths(), readers.AwaitedPaths()
+    dirpath = readers.AwaitedPaths(only_under_the_variable=True)  # it mostly serves to write other files there
     save_top_k: int
     save_last: Any
     monitor: str | None
@@ -36,7 +36,7 @@ class ModelCheckpointMixin(Mixin):
         if io is None:
             self.stock.setup(trainer, pl_module, stage)
             return
-        self._saver: Saver = io.saver
+        self._plugin = io
         unnamed, target = self.dirpath is None, destination(io, self, trainer)
         if target:
             self.dirpath = "."

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from ..errors import SettingsError
 from ..settings import Defer, Place, Settings, Size, keywords_among
+from ..training.loop import ContinuousBatches
+from ..training.schedule import DEFAULT, Policy
 from . import patches, trainer
-from .checkpoint_io import PluginBase
-from .classes import mix_in
+from .checkpoint_io import PluginBase, plugin_of
+from .classes import is_a, mix_in
 from .fabric import FabricMixin
 
 
@@ -43,6 +46,29 @@ class AsyncS3CheckpointIO(PluginBase):
     ) -> None:
         super().__init__(Settings.read(**keywords_among(locals())))
         _install()
+
+    def continuous(
+        self,
+        fabric: Any,
+        state: dict[str, Any],
+        loader: Any,
+        dirpath: Place | None = None,
+        *,
+        epochs: int | None = None,
+        batches_per_step: int = 1,
+        overhead: float = DEFAULT.overhead,
+        upload_interval: float = DEFAULT.upload_interval,
+        keep: int = DEFAULT.keep,
+        keep_every: int | None = DEFAULT.keep_every,
+    ) -> ContinuousBatches:
+        """`ContinuousCheckpoint` for Fabric: train on the batches of the result. `state` is as for `fabric.save`."""
+        policy = Policy(overhead, upload_interval, keep, keep_every)
+        if plugin_of(fabric) is not self or is_a(fabric.strategy, "DeepSpeedStrategy"):
+            raise SettingsError("This needs Fabric(plugins=[io]), with a strategy that saves through a CheckpointIO.")
+        batches: ContinuousBatches = fabric._continuous(
+            state, loader, place=dirpath, policy=policy, epochs=epochs, batches_per_step=batches_per_step
+        )
+        return batches
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

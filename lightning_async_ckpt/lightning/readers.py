@@ -18,6 +18,9 @@ _is_listening = False
 class AwaitedPaths:
     """An attribute of ModelCheckpoint. The script gets its paths once what is pending there is committed."""
 
+    def __init__(self, only_under_the_variable: bool = False) -> None:
+        self._only_under_the_variable = only_under_the_variable
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
@@ -27,10 +30,11 @@ class AwaitedPaths:
     def __get__(self, callback: Any, owner: type | None = None) -> Any:
         if callback is None:
             return self
-        value, saver = vars(callback)[self._name], vars(callback).get("_saver")
-        if value and saver and saver.pending() and not is_library(sys._getframe(1).f_globals.get("__name__", "")):
+        value, io = vars(callback)[self._name], vars(callback).get("_plugin")
+        is_pending = value and io and io.saver.pending() and (io.toggled or not self._only_under_the_variable)
+        if is_pending and not is_library(sys._getframe(1).f_globals.get("__name__", "")):
             for path in value if isinstance(value, dict) else [value]:
-                saver.operations.await_path(saver.access.locate(path))
+                io.saver.operations.await_path(io.saver.access.locate(path))
         return value
 
 

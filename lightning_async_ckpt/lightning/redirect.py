@@ -36,11 +36,8 @@ def plan_redirects(saver: Saver, trainer: Any, url: str, may_claim: bool) -> tup
     common = os.path.commonpath(local) if local else _default_folder(trainer)
     store, marker = saver.store(url), urls.join(url, _MARKER)
     owner = store.get(marker)
-    if (
-        owner is None
-        and may_claim
-        and (local or len(named) < sum(is_a(cb, "ModelCheckpoint") for cb in trainer.callbacks))
-    ):
+    has_unnamed = any(getattr(callback, "dirpath", "") is None for callback in trainer.callbacks)
+    if owner is None and may_claim and (local or has_unnamed):
         (store.create if saver.features[url].exclusive_create else store.put)(marker, _name(common).encode())
         owner = store.get(marker)
     first = owner.decode(errors="replace") if owner else _name(common)

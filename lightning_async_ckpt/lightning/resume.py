@@ -5,20 +5,38 @@ from typing import Any
 
 from lightning.fabric.plugins.environments import SLURMEnvironment
 
-from .._util.reporting import log
+from .._util.patching import shadowed
 from ..errors import CorruptCheckpointError
 from ..training.ranks import Ranks
+from ..training.resume import load_first_whole
 from . import last
 from .checkpoint_io import PluginBase, plugin_of
 from .classes import Mixin, is_a
 
 
 class Search(str):
-    """Stands for a `ckpt_path` until the ranks can agree on one, and the callbacks know their folders."""
+    """Stands for a `ckpt_path` until the ranks can agree on one, and the callbacks know their folders.
+
+    It is "last" if the script has asked for that, and empty if only a callback has.
+    """
 
     def candidates(self, io: PluginBase, trainer: Any) -> Iterator[str]:
         """On rank 0. What to try, in order."""
-        return last.candidates(io.saver, trainer, is_asked_for=bool(self))
+        for callback in _resuming_callbacks(trainer, is_asked_for=bool(self)) if io.fit else ():
+            if own := list(callback.resume_candidates(trainer)):
+                yield from own
+                return
+        if self or _has_on_exception(trainer):
+            yield from last.candidates(io.saver, trainer, is_asked_for=bool(self))
+
+
+def _resuming_callbacks(trainer: Any, is_asked_for: bool = False) -> list[Any]:
+    return [cb for cb in trainer.callbacks if hasattr(cb, "resume_candidates") and (cb.serves_last or not is_asked_for)]
+
+
+def _has_on_exception(trainer: Any) -> bool:
+    """Stock Lightning takes this callback as a request to resume."""
+    return any(is_a(callback, "OnExceptionCheckpoint") for callback in trainer.callbacks)
 
 
 class ResumeMixin(Mixin):
@@ -28,20 +46,14 @@ class ResumeMixin(Mixin):
     _is_searching = False
 
     def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, *arguments: Any, **keywords: Any) -> Any:
-        callbacks = self.trainer.callbacks
-        if plugin_of(self.trainer):
-            if ckpt_path is None and state_fn == "fit":
-                paths = (
-                    callback.resume_path(self.trainer) for callback in callbacks if hasattr(callback, "make_plugin")
-                )
-                if (ckpt_path := next(filter(None, paths), None)) is not None:
-                    return ckpt_path
-                # Stock Lightning takes this callback as a request to resume, unless SLURM has requeued the job.
-                is_requeued = SLURMEnvironment.detect() and self._hpc_resume_path
-                if any(is_a(callback, "OnExceptionCheckpoint") for callback in callbacks) and not is_requeued:
-                    return Search("")
+        trainer = self.trainer
+        if plugin_of(trainer):
             if ckpt_path == "last":
                 return Search("last")
+            if ckpt_path is None and state_fn == "fit":
+                is_requeued = SLURMEnvironment.detect() and self._hpc_resume_path
+                if _resuming_callbacks(trainer) or (_has_on_exception(trainer) and not is_requeued):
+                    return Search("")
         return self.stock._parse_ckpt_path(state_fn, ckpt_path, *arguments, **keywords)
 
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
@@ -62,26 +74,14 @@ class ResumeMixin(Mixin):
             callback.last_model_path = callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST)
 
     def _restore_first_whole(self, io: PluginBase, search: Search, *arguments: Any, **keywords: Any) -> None:
-        ranks, problem = Ranks.current(self.trainer.world_size), None
-        candidates = search.candidates(io, self.trainer) if ranks.rank == 0 else iter(())
+        def restore(url: str | None) -> bool:
+            with shadowed(self, _is_searching=True):
+                self.stock._restore_modules_and_callbacks(url, *arguments, **keywords)
+            return True
 
-        def next_candidate() -> str | None:
-            with io.saver.waiting_for("the list of checkpoints"):
-                return next(candidates, None)
-
-        while url := ranks.from_first(next_candidate):
-            if problem and ranks.rank == 0:
-                log.warning("%s Falling back to %s.", problem, url)
-            try:
-                self._is_searching = True
-                return self.stock._restore_modules_and_callbacks(url, *arguments, **keywords)
-            except CorruptCheckpointError as error:
-                problem = str(error)
-            finally:
-                self._is_searching = False
-        if problem:
-            raise CorruptCheckpointError(f"{problem} There is no other whole checkpoint to resume from.")
-        return self.stock._restore_modules_and_callbacks(None, *arguments, **keywords)
+        ranks = Ranks.current(self.trainer.world_size)
+        if not load_first_whole(io.saver, ranks, search.candidates(io, self.trainer), restore):
+            restore(None)
 
     def resume_start(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
         io = plugin_of(self.trainer)

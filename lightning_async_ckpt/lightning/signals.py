@@ -5,12 +5,15 @@ rank 0. Here the handler only takes note, and that check becomes a vote.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
+
+from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from .._util import critical
+from .._util.patching import shadowed
 from .._util.reporting import log
 from ..training.ranks import Ranks
-from .checkpoint_io import plugin_of
+from .checkpoint_io import plugin_of, run_of
 from .classes import Mixin
 
 _CHECK = "_broadcast_sigterm_tensor"  # which Lightning 2.5.0 has not, nor the broadcast in its handler
@@ -26,9 +29,12 @@ class SignalMixin(Mixin):
 
     def _sigterm_notifier_fn(self, *arguments: Any) -> None:
         io = plugin_of(self.trainer)
+        if io and io.fit and io.fit.notice:
+            io.fit.notice()
+            return
         if io:
             io.saver.operations.hurry()
-        if io and self.trainer.world_size > 1 and isinstance(self.trainer.fit_loop.epoch_loop, EpochLoopMixin):
+        if io and self.trainer.world_size > 1 and checks_for_sigterm(self.trainer.fit_loop.epoch_loop):
             self.has_heard_sigterm = True
         else:
             self.stock._sigterm_notifier_fn(*arguments)
@@ -37,6 +43,9 @@ class SignalMixin(Mixin):
         io = plugin_of(self.trainer)
         if io is None:
             self.stock._slurm_sigusr_handler_fn(*arguments)
+            return
+        if io.fit and io.fit.notice:
+            io.fit.notice(requeue=True)
             return
 
         def save_and_requeue() -> None:
@@ -47,22 +56,35 @@ class SignalMixin(Mixin):
         critical.run_outside(save_and_requeue)
 
 
-class EpochLoopMixin(Mixin):
-    trainer: Any
-
-    def _broadcast_sigterm_tensor(self) -> None:
-        stop_if_any_rank_has_heard(self.trainer)
-
-
 def checks_for_sigterm(epoch_loop: Any) -> bool:
-    return hasattr(epoch_loop, _CHECK)
+    return hasattr(getattr(epoch_loop, "stock_class", epoch_loop), _CHECK)
 
 
 def stop_if_any_rank_has_heard(trainer: Any) -> None:
     """On every rank."""
-    signals = trainer._signal_connector
+    signals, run = trainer._signal_connector, run_of(trainer)
+    if run and run.notice:  # it has a vote of its own, which holds up no GPU
+        return
     if Ranks.current(trainer.world_size).any(signals.has_heard_sigterm or signals.received_sigterm):
         log.info("A rank has received SIGTERM, so all ranks stop after step %d.", trainer.global_step)
-        signals.received_sigterm = True
-        package = type(signals).__module__.partition(".trainer.")[0]
-        raise import_module(f"{package}.utilities.exceptions").SIGTERMException
+        raise _termination(trainer)
+
+
+def stop_on_notice(trainer: Any, requeue: bool, status: int) -> NoReturn:
+    """On every rank, once the checkpoint is committed."""
+    # Lightning's launcher would kill rank 0 as soon as another rank has exited with this status.
+    getattr(trainer.strategy.launcher, "procs", []).clear()
+    if requeue and SLURMEnvironment.detect():
+        with shadowed(trainer, save_checkpoint=lambda path: None):
+            trainer._signal_connector.stock._slurm_sigusr_handler_fn(
+                trainer._accelerator_connector.cluster_environment.requeue_signal, None
+            )
+    raise _termination(trainer, status)
+
+
+def _termination(trainer: Any, *status: int) -> BaseException:
+    signals = trainer._signal_connector
+    signals.received_sigterm = True
+    package = type(signals).__module__.partition(".trainer.")[0]
+    error: BaseException = import_module(f"{package}.utilities.exceptions").SIGTERMException(*status)
+    return error

@@ -10,8 +10,9 @@ from .classes import Mixin, is_a, mix_in, unmix
 from .companion import AsyncCheckpointCompanion
 from .dcp_strategy import FsdpMixin, ModelParallelMixin
 from .deepspeed_strategy import DeepSpeedMixin
+from .loops import EpochLoopMixin, FitLoopMixin
 from .resume import ResumeMixin
-from .signals import EpochLoopMixin, SignalMixin, checks_for_sigterm
+from .signals import SignalMixin
 
 # These never call a `CheckpointIO`.
 _STRATEGIES: dict[str, type[Mixin]] = {
@@ -40,8 +41,8 @@ def attach(trainer: Any) -> None:
     mix_in(trainer, TrainerMixin)
     mix_in(trainer._checkpoint_connector, ResumeMixin)
     mix_in(trainer._signal_connector, SignalMixin)
-    if checks_for_sigterm(trainer.fit_loop.epoch_loop):
-        mix_in(trainer.fit_loop.epoch_loop, EpochLoopMixin)
+    mix_in(trainer.fit_loop, FitLoopMixin)
+    mix_in(trainer.fit_loop.epoch_loop, EpochLoopMixin)
     for name, mixin in _STRATEGIES.items():
         if is_a(trainer.strategy, name):
             mix_in(trainer.strategy, mixin)

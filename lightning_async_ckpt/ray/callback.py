@@ -3,8 +3,9 @@
 import copy
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
 import ray.train
@@ -18,13 +19,15 @@ from ..lightning.plugin import AsyncS3CheckpointIO
 from ..settings import Defer, Place, Settings, Size, is_given, keywords_among
 from ..storage import urls
 from ..storage.access import Access
+from ..training.position import Position
 from . import internals
+from .recovery import PreemptionWatch, unregistered
 
 
 class RayAsyncReportCallback(NeedsPlugin):
     """Replaces `RayTrainReportCallback`. It saves after every epoch, unless told otherwise.
 
-    `validation` is passed on to `ray.train.report`. With `resume`, a restarted attempt continues from Ray's latest
+    `validation` is passed on to `ray.train.report`. With `resume`, a restarted attempt continues from its newest
     checkpoint unless `fit` is given a `ckpt_path`. The rest are the plugin's, which is installed if absent.
     """
 
@@ -84,6 +87,8 @@ class RayAsyncReportCallback(NeedsPlugin):
         self._validation, self._resume, self._settings = validation, resume, settings
         self._folder = self._prefix = ""
         self._count, self._saved_step, self._saved_at = 0, 0, 0.0
+        self._step, self._is_first_fit, self._has_reported = 0, True, False
+        self._unregistered: list[str] = []
 
     def make_plugin(self) -> AsyncS3CheckpointIO:
         settings, self._settings = self._settings, {}
@@ -100,18 +105,24 @@ class RayAsyncReportCallback(NeedsPlugin):
         return io, access, folder
 
     def resume_path(self, trainer: Any) -> str | None:
+        """The checkpoint that this `fit` continues from, unless it turns out to be damaged."""
+        return next(iter(self.resume_candidates(trainer)), None)
+
+    def resume_candidates(self, trainer: Any) -> list[str]:
         """Only for an attempt's first `fit`: later, the latest checkpoint is this attempt's own."""
-        state, checkpoint = internals.worker_state() or {}, ray.train.get_checkpoint()
-        if not self._resume or checkpoint is None or state.get("has_fitted"):
-            return None
-        io, access, _ = self._connect(trainer)
-        url = urls.join(access.on_filesystem(checkpoint.path), self.CHECKPOINT_NAME)
-        if catalog.examine(io.saver.store(url), url) is None:
-            raise CheckpointError(
-                f"Cannot resume: Ray's latest checkpoint, {checkpoint.path}, has no {self.CHECKPOINT_NAME}. "
-                "Pass ckpt_path to fit, or resume=False to RayAsyncReportCallback."
-            )
-        return url
+        if not (self._resume and self._is_first_fit):
+            return []
+        io, access, folder = self._connect(trainer)
+        store, latest, registered = io.saver.store(folder), ray.train.get_checkpoint(), None
+        if latest:
+            registered = catalog.examine(store, urls.join(access.on_filesystem(latest.path), self.CHECKPOINT_NAME))
+            if registered is None:
+                raise CheckpointError(
+                    f"Cannot resume: Ray's latest checkpoint, {latest.path}, has no {self.CHECKPOINT_NAME}. "
+                    "Pass ckpt_path to fit, or resume=False to RayAsyncReportCallback."
+                )
+        self._unregistered = unregistered(store, folder, self.CHECKPOINT_NAME, registered)
+        return [*self._unregistered, *([registered.url] if registered else ())]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         io, _, folder = self._connect(trainer)
@@ -119,7 +130,9 @@ class RayAsyncReportCallback(NeedsPlugin):
             return
         state = internals.worker_state()
         assert state is not None
-        state["has_fitted"] = True
+        self._is_first_fit, state["has_fitted"] = not state.get("has_fitted"), True
+        io.fit.position = io.fit.position or Position(io.fit.ranks)
+        io.fit.after_batch.append(partial(self._after_batch, trainer))
         internals.amend_reports(keep_metrics_from_blocking)
         io.saver.detaches_uploader = True
         if not trainer.fast_dev_run:
@@ -130,51 +143,73 @@ class RayAsyncReportCallback(NeedsPlugin):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self._preemption = PreemptionWatch(trainer.strategy.broadcast)
+        found, self._unregistered = trainer.strategy.broadcast(self._unregistered), []
+        if trainer.ckpt_path in found:  # from here on, `num_to_keep` covers it
+            metrics = (self.resumed or {}).get("metrics") or {
+                "epoch": trainer.current_epoch,
+                "step": trainer.global_step,
+            }
+            self._report(metrics, urls.name(urls.parent(trainer.ckpt_path)), lambda: None)
+        for url in found:
+            if url != trainer.ckpt_path and trainer.is_global_zero and (io := plugin_of(trainer)):
+                io.saver.remove(url)
 
-    def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
-        if trainer.global_step == self._saved_step:
+    def _after_batch(self, trainer: Any, validation_follows: bool) -> None:
+        has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if not has_stepped or trainer.global_step == self._saved_step:
             return
         due = self._steps is not None and trainer.global_step % self._steps == 0
         if self._interval is not None:
             elapsed = time.monotonic() - self._saved_at >= self._interval.total_seconds()
             due |= trainer.strategy.broadcast(elapsed)  # clocks differ, and every worker must report
-        if due:
-            self._save_and_report(trainer)
+        is_preempted = self._preemption.has_new_notice()
+        if due or is_preempted:
+            self._save_and_report(trainer, between_epochs=False, urgent=is_preempted)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._epochs and (trainer.current_epoch + 1) % self._epochs == 0:
-            self._save_and_report(trainer)
+            self._save_and_report(trainer, between_epochs=True)
 
-    def _save_and_report(self, trainer: Any) -> None:
-        io, storage = plugin_of(trainer), ray.train.get_context().get_storage()
+    def _save_and_report(self, trainer: Any, between_epochs: bool, urgent: bool = False) -> None:
+        io = plugin_of(trainer)
         assert io and io.fit
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
         metrics |= {"epoch": trainer.current_epoch, "step": trainer.global_step}
         self._count += 1
         name = f"{self._prefix}_{self._count:06d}"
-        with io.saving(overlap=True, disposable=True) as tickets:  # only this worker can tell Ray of it
-            trainer.save_checkpoint(urls.join(self._folder, name, self.CHECKPOINT_NAME), weights_only=False)
+        # Only this worker can tell Ray of it. One that is made on a notice lands even so, for the next attempt to adopt.
+        options = {"overlap": True, "disposable": not urgent, "urgent": urgent}
+        url = urls.join(self._folder, name, self.CHECKPOINT_NAME)
+        ticket = self.save(trainer, url, options, between_epochs, metrics=metrics)
+        if urgent:
+            io.saver.operations.hurry()
+            io.saver.operations.await_path(url)  # with training paused, the upload has full priority
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        ticket = tickets[-1] if tickets else None
+        self._report(metrics, name, ticket.wait if ticket else None)
+
+    def _report(self, metrics: dict[str, Any], name: str, wait: Callable[[], None] | None) -> None:
+        """A rank that has stored nothing has no `wait`."""
+        storage, self._has_reported = ray.train.get_context().get_storage(), True
 
         def wait_for_commit(checkpoint: Checkpoint, name: str) -> Checkpoint:
-            assert ticket
-            ticket.wait()
+            assert wait
+            wait()
             return checkpoint
 
         stored = Checkpoint(storage.build_checkpoint_path_from_name(name), storage.storage_filesystem)
         ray.train.report(
             metrics,
-            checkpoint=stored if ticket else None,
+            checkpoint=stored if wait else None,
             checkpoint_dir_name=name,
             checkpoint_upload_mode=CheckpointUploadMode.ASYNC,
             delete_local_checkpoint_after_upload=False,
             checkpoint_upload_fn=wait_for_commit,
-            validation=self._validation if ticket else False,
+            validation=self._validation if wait else False,
         )
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._count:
+        if self._has_reported:
             ray.train.get_all_reported_checkpoints(consistency_mode=CheckpointConsistencyMode.COMMITTED)
 
 

@@ -35,6 +35,14 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def collect(self, value: T) -> list[T] | None:
+        """Like `gather`, but only rank 0 gets the list."""
+        if self.count == 1:
+            return [value]
+        values: Any = [None] * self.count if self.rank == 0 else None
+        dist.gather_object(value, values)
+        return values
+
     def any(self, vote: bool, device: torch.device | None = None) -> bool:
         if self.count == 1:
             return vote

@@ -1,5 +1,6 @@
 """One training run, from its set-up to its last commit. An adapter only says when."""
 
+import math
 import signal
 import threading
 import time
@@ -26,6 +27,7 @@ from ..snapshot.ownership import Ownership, Regions
 from .fence import Guard
 from .folders import check_folder
 from .names import Names
+from .position import Position
 from .ranks import Ranks
 from .state import TrainingState
 
@@ -40,6 +42,11 @@ class TrainingRun:
         self.saves_here = state.is_sharded or ranks.rank == 0
         self.guard, self.names = Guard(saver.fence), Names(saver)
         self.on_save_ended: list[Callable[[Ticket], None]] = []
+        self.position: Position | None = None  # kept only for those who resume exactly
+        # For an adapter whose framework has no hook at just these points.
+        self.after_batch: list[Callable[..., None]] = []
+        self.after_training: list[Callable[[], None]] = []
+        self.notice: Callable[..., None] | None = None  # takes the signals, where the run saves on them
         self.exception: BaseException | None = None  # that is ending the run
         self._prepared: list[str] = []
         self._steps = 0
@@ -155,14 +162,15 @@ class TrainingRun:
             self._last_link = link
             self.names.add(self.saver.link(source, url).url)
 
-    def drain(self) -> None:
+    def drain(self, timeout: float | None = None) -> None:
         """On every rank: return when every rank's saves are committed, or raise on all."""
         self.guard.fence()
         saver, ranks = self.saver, self.ranks
         if ranks.count == 1:
-            saver.wait(progress=True)
+            saver.wait(timeout, progress=True)
             return
         errors: list[CheckpointError] = []
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
         def is_over(seconds: float) -> bool:
             for ticket in saver.pending()[:1]:
@@ -173,10 +181,10 @@ class TrainingRun:
             except CheckpointError as error:
                 errors.append(error)
             # Many short collectives: one long one would outlast the group's timeout, and none would miss a dead rank.
-            return not ranks.any(is_busy or bool(saver.pending()))
+            return not ranks.any((is_busy or bool(saver.pending())) and time.monotonic() < deadline)
 
         def conclude() -> None:
-            saver.wait()
+            saver.wait(None if timeout is None else 0.0)
             if errors:
                 raise errors[0]
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import lightning as L
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
@@ -120,3 +121,16 @@ def test_a_failure_while_wrapping_is_met_again(monkeypatch):
     for _ in range(2):
         with pytest.raises(CheckpointError, match="it has moved"):
             AsyncS3CheckpointIO()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_loops_private_parts_are_where_we_expect_them():
+    def look(made):
+        loop, fetcher = made.fit_loop, made.fit_loop._data_fetcher
+        assert (fetcher.fetched, fetcher.length, fetcher.batches, fetcher.prefetch_batches) == (0, 4, [], 1)
+        assert loop._combined_loader.flattened and callable(loop._load_combined_loader_states)
+        assert callable(loop.on_iteration_done) and isinstance(loop.epoch_loop._should_check_val_fx(fetcher), bool)
+
+    fit(None, Hook(on_train_start=look), max_epochs=1)
+    wrapped = L.Fabric(accelerator="cpu").setup_dataloaders(loader := data())
+    assert wrapped._dataloader is loader and wrapped._device == torch.device("cpu")

@@ -49,8 +49,13 @@ def main():
 
         plugins = [AsyncS3CheckpointIO(**config["plugin"])]
     checkpoint = pl.callbacks.ModelCheckpoint(config.get("dirpath"), save_last=True)
+    callbacks = [checkpoint]
+    if "continuous" in config:
+        from lightning_async_ckpt import ContinuousCheckpoint
+
+        callbacks.append(ContinuousCheckpoint(config["continuous"]))
     arguments = {"max_epochs": 2, "logger": False, "enable_progress_bar": False} | config.get("trainer", {})
-    trainer, model = pl.Trainer(accelerator="cpu", plugins=plugins, callbacks=[checkpoint], **arguments), Model()
+    trainer, model = pl.Trainer(accelerator="cpu", plugins=plugins, callbacks=callbacks, **arguments), Model()
     values = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
     trainer.fit(model, torch.utils.data.DataLoader(values, batch_size=4), ckpt_path=config.get("ckpt_path"))
     say("weights", digest(model.state_dict().values()))

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import ray.train
 import torch
 
 from harness.proxy import Reply
@@ -123,6 +124,17 @@ def test_a_worker_killed_in_mid_upload_restarts_from_the_last_committed_checkpoi
     assert len(shards) == len(set(shards)) == (4 if strategy else 0)
 
 
+@pytest.mark.parametrize(("options", "step"), [({}, 14), ({"every_n_train_steps": 5}, 10)], ids=["epochs", "steps"])
+def test_a_restart_adopts_a_checkpoint_that_ray_never_heard_of_and_continues_exactly(driver, s3, options, step):
+    with driver({"options": options, "unreported": step}, failures=1, workers=1, keep={"num_to_keep": 1}) as started:
+        (kept,) = started.succeed().said("kept")
+    assert [note["start"] for note in notes("start")] == [0, step] and f"checkpoint {step}" in reports()
+    ((resumed, unbroken),) = (note["weights"] for note in notes("weights"))
+    assert resumed == unbroken and [f"{s3.name}/{key}" for key in checkpoint_keys(s3)] == [
+        f"{kept[0][0]}/checkpoint.ckpt"
+    ]
+
+
 def test_a_killed_worker_spares_the_scripts_own_checkpoint_in_the_runs_folder(driver, s3):
     refused = s3.proxy.spoil(part_of("own.ckpt/checkpoint-"), Reply(500, "InternalError"))  # the overwrite
     with driver({"stage": 2, "epochs": 2, "own_path": f"{s3.url}/run/own.ckpt"}, workers=1):
@@ -187,3 +199,13 @@ def test_the_examples(cluster, s3, script):
 def test_the_manuals_page(cluster, s3):
     manual.run_python("docs/ray.md", s3, cluster)
     assert len([key for key in s3.keys("runs/") if key.endswith("/checkpoint.ckpt")]) == 2
+
+
+# Last, because a node stays drained.
+@pytest.mark.skipif(not hasattr(ray.train, "get_preemption_info"), reason="this Ray gives no notice")
+def test_rays_preemption_notice_makes_one_save(driver, s3):
+    case = {"options": {"every_n_train_steps": 1000}, "drain_at": 2, "epochs": 15, "step_seconds": 0.5}
+    with driver(case) as started:
+        (kept,) = started.succeed().said("kept")
+    ((_, metrics),) = kept
+    assert 2 <= metrics["step"] == s3.load(checkpoint_keys(s3)[0])["global_step"]

@@ -6,12 +6,15 @@ import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import ray.train
 import torch
 from ray.train import lightning as ray_lightning
 
+from tests import models, noisy
+from tests.programs.common import digest
 from tests.programs.sharded import Model
 
 
@@ -33,11 +36,14 @@ class Observer(pl.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, index):
         note(self.case, step=trainer.global_step)
+        time.sleep(self.case.get("step_seconds", 0))
         if trainer.global_step + 1 in self.case.get("slow_steps", ()):
             time.sleep(self.case["options"]["seconds"])
 
     def on_train_batch_end(self, trainer, module, *arguments):
         note(self.case, done=trainer.global_step)
+        if trainer.global_step == self.case.get("drain_at") and trainer.is_global_zero:
+            drain_this_node()
         module.log("score", float((trainer.global_step - 4) ** 2))
         if self.case.get("own_metrics"):
             ray.train.report({"own": trainer.global_step})
@@ -50,6 +56,41 @@ class Observer(pl.Callback):
                 trainer.save_checkpoint(os.path.join(folder, "checkpoint.ckpt"))
                 checkpoint = ray.train.Checkpoint.from_directory(folder)
                 ray.train.report({"step": trainer.global_step}, checkpoint=checkpoint)
+
+
+def drain_this_node():
+    """As a cloud's notice does, with a deadline that this test never reaches."""
+    from ray._raylet import GcsClient
+
+    context = ray.get_runtime_context()
+    node, deadline = context.get_node_id().encode(), int(time.time() + 3600) * 1000
+    assert GcsClient(context.gcs_address).drain_node(node, 2, b"a test", deadline)[0]
+
+
+def die_instead_of_reporting(case):
+    """In the first attempt, once the checkpoint of that step is committed."""
+    report = ray.train.report
+
+    def report_or_die(metrics, checkpoint, checkpoint_upload_fn, **keywords):
+        if metrics["step"] == case["unreported"] and not Path(f"{case['notes']}.died").exists():
+            checkpoint_upload_fn(checkpoint, "")
+            ray.train.get_all_reported_checkpoints(consistency_mode=ray.train.CheckpointConsistencyMode.COMMITTED)
+            Path(f"{case['notes']}.died").touch()
+            os._exit(1)
+        report(metrics, checkpoint=checkpoint, checkpoint_upload_fn=checkpoint_upload_fn, **keywords)
+
+    return mock.patch.object(ray.train, "report", report_or_die)
+
+
+def train_noisily(case):
+    def fit(*callbacks):
+        noisy.seed(0)
+        options = {"max_epochs": 3, "enable_checkpointing": False, "limit_val_batches": 0}
+        models.trainer(None, *callbacks, **options).fit(model := noisy.Noisy(), noisy.shuffled())
+        return digest(model.parameters())
+
+    with die_instead_of_reporting(case):
+        note(case, weights=[fit(Observer(case), *make_callbacks(case)), fit()])
 
 
 def make_strategy(case):
@@ -77,6 +118,8 @@ def make_callbacks(case):
 
 
 def train(case):
+    if "unreported" in case:
+        return train_noisily(case)
     trainer = pl.Trainer(
         accelerator="cpu",
         devices="auto",

@@ -1,0 +1,126 @@
+"""The callback with which a preempted job loses no step, and continues exactly."""
+
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from ..core.ticket import Ticket
+from ..errors import CheckpointError, SettingsError
+from ..settings import VARIABLE, Place
+from ..storage.registry import as_url
+from ..training.continuous import EXIT_STATUS, Continuous, Notice
+from ..training.schedule import DEFAULT, Policy
+from ..training.votes import Vote
+from .checkpoint_io import PluginBase, plugin_of
+from .classes import is_a
+from .installer import NeedsPlugin
+from .signals import stop_on_notice
+
+
+class ContinuousCheckpoint(NeedsPlugin):
+    """Saves as often as `overhead` allows and on a notice, and resumes from its newest checkpoint by itself.
+
+    `overhead` is the share of training time that saves may cost. The store gets one at most every `upload_interval`
+    seconds, and keeps the newest `keep`, plus one for every `keep_every` steps. Without a `dirpath`, it uses the
+    plugin's URL. It installs the plugin if the Trainer has none.
+    """
+
+    serves_last = True
+
+    def __init__(
+        self,
+        dirpath: Place | None = None,
+        *,
+        overhead: float = DEFAULT.overhead,
+        upload_interval: float = DEFAULT.upload_interval,
+        keep: int = DEFAULT.keep,
+        keep_every: int | None = DEFAULT.keep_every,
+    ) -> None:
+        self.dirpath = dirpath and (as_url(dirpath) or dirpath)
+        self._policy, self._notice = Policy(overhead, upload_interval, keep, keep_every), Notice()
+        self._continuous: Continuous | None = None
+        self._step, self._validating_since, self._is_over = 0, 0.0, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_continuous": None, "resumed": None}
+
+    def save_and_stop(self) -> None:
+        """From any thread of any rank: do as on SIGTERM."""
+        self._notice.give()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        io, self._continuous, self.resumed, self._is_over = plugin_of(trainer), None, None, False
+        if io is None or (stage == "fit" and io.fit is None):
+            raise CheckpointError("Pass ContinuousCheckpoint to the Trainer itself: `configure_callbacks` is too late.")
+        if io.fit and not trainer.fast_dev_run:
+            folder, save = io.saver.access.locate(self._folder(io, trainer)), partial(self._save, trainer)
+            self._continuous = Continuous(io.fit, folder, self._policy, self._notice, save)
+            io.fit.after_batch.append(partial(self._after_batch, trainer))
+            io.fit.after_training.append(partial(self._after_training, trainer))
+
+    def _folder(self, io: PluginBase, trainer: Any) -> Place:
+        folders = [self.dirpath, io.redirects.of_unnamed, io.saver.settings.url]
+        if io.toggled:
+            folders += [callback.dirpath for callback in trainer.callbacks if is_a(callback, "ModelCheckpoint")]
+        if folder := next(filter(None, folders), None):
+            return folder
+        raise SettingsError(
+            f"ContinuousCheckpoint has no directory. Give it one, give the plugin a URL, or put a URL in {VARIABLE}."
+        )
+
+    def resume_candidates(self, trainer: Any) -> Iterable[str]:
+        return self._continuous.candidates() if self._continuous else ()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        # A checkpoint does not say that training was stopped early.
+        if self.resumed and self.resumed.get("finished_with") == _limits(trainer):
+            trainer.should_stop = True
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._continuous:
+            self._continuous.start(trainer.global_step)
+            self._step = trainer.global_step
+
+    def _after_batch(self, trainer: Any, validation_follows: bool) -> None:
+        assert self._continuous
+        has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if engine := getattr(trainer.strategy, "deepspeed_engine", None):  # which accumulates across epochs
+            has_stepped = engine.micro_steps % engine.gradient_accumulation_steps() == 0
+        if trainer.enable_validation:
+            self._continuous.expect_validation(sum(trainer.num_val_batches))
+        self._stop_on(trainer, self._continuous.after_batch(self._step, has_stepped, validation_follows))
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._validating_since = time.monotonic()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._continuous and not trainer.sanity_checking:
+            self._continuous.validation_seconds = time.monotonic() - self._validating_since
+
+    def _after_training(self, trainer: Any) -> None:
+        assert self._continuous
+        self._is_over = True
+        self._stop_on(trainer, self._continuous.end(trainer.global_step))
+
+    def _stop_on(self, trainer: Any, agreed: Vote) -> None:
+        if agreed:
+            self._notice.vote = Vote.NONE
+            stop_on_notice(trainer, bool(agreed & Vote.REQUEUE), EXIT_STATUS)
+
+    def _save(self, trainer: Any, url: str, options: dict[str, Any]) -> Ticket | None:
+        notes = {"finished_with": _limits(trainer)} if self._is_over else {}
+        return self.save(trainer, url, options | {"consolidate": False}, self._is_over, **notes)
+
+
+def _limits(trainer: Any) -> list[int | None]:
+    return [trainer.max_steps, trainer.max_epochs]
+
+
+def add_to_script(io: PluginBase, callbacks: list[Any]) -> list[str]:
+    """For the variable. Ray's callback does the same in its own way."""
+    if any(isinstance(callback, NeedsPlugin) for callback in callbacks):
+        return []
+    callbacks.insert(0, ContinuousCheckpoint())
+    return ["ContinuousCheckpoint is added"]

@@ -1,0 +1,153 @@
+"""Save as often as the budget allows, and on a notice. It knows no framework."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._util.reporting import log
+from .._util.units import format_duration
+from ..core.ticket import Ticket
+from ..errors import WaitTimeoutError, redact
+from ..format import catalog
+from ..storage import urls
+from .position import Position
+from .run import TrainingRun
+from .schedule import Policy, Schedule
+from .votes import Vote, Votes
+
+EXIT_STATUS = 143  # of a process that SIGTERM has ended
+_NAME = re.compile(r"continuous-(\d+)\.ckpt")
+_LONG_VALIDATION_SECONDS = 5.0
+
+Save = Callable[[str, dict[str, Any]], Ticket | None]
+"""On every rank: save at a URL, with these `SaveOptions`. It returns this rank's ticket, if it has one."""
+
+
+class Notice:
+    """A request to save and stop. A signal handler or any thread may give it."""
+
+    def __init__(self) -> None:
+        self.vote = Vote.NONE
+
+    def give(self, requeue: bool = False) -> None:
+        self.vote |= Vote.STOP | (Vote.REQUEUE if requeue else Vote.NONE)
+
+
+class Continuous:
+    """Make it on every rank."""
+
+    def __init__(self, run: TrainingRun, folder: str, policy: Policy, notice: Notice, save: Save) -> None:
+        self._run, self._folder, self._policy, self.notice, self._save = run, folder, policy, notice, save
+        run.prepare(folder)
+        run.position, run.notice = run.position or Position(run.ranks), notice.give
+        self._stored = run.ranks.from_first(self._list)  # steps, oldest first
+        self._votes, self._agreed = Votes(run.ranks), Vote.NONE
+        self._ticket: Ticket | None = None
+        self._call_seconds = self._said_interval = 0.0
+        self.validation_seconds: float | None = None
+        self.start(0)
+
+    def _url(self, step: int) -> str:
+        return urls.join(self._folder, f"continuous-{step}.ckpt")
+
+    def _list(self) -> list[int]:
+        store = self._run.saver.store(self._folder)
+        entries = catalog.newest_first(store, self._folder, ".ckpt")
+        steps = [int(match[1]) for entry in entries if (match := _NAME.fullmatch(urls.name(entry.url)))]
+
+        def taken(step: int) -> float:
+            found = catalog.examine(store, self._url(step))
+            return found.taken if found else 0.0
+
+        # A save on a notice is committed ahead of older ones.
+        return steps[:3:-1] + sorted(steps[:4], key=taken)
+
+    def candidates(self) -> Iterator[str]:
+        return map(self._url, reversed(self._stored))
+
+    def start(self, step: int) -> None:
+        """When the first step begins."""
+        self._saved_step, self._stepped_at = step, time.monotonic()
+        self._schedule = Schedule(self._policy, self._stepped_at)
+
+    def after_batch(self, step: int, is_between_steps: bool = True, validation_follows: bool = False) -> Vote:
+        """On every rank. If the result has STOP, the step is committed and the caller should exit."""
+        now, schedule = time.monotonic(), self._schedule
+        schedule.note_step(now - self._stepped_at, is_uploading=self._ticket is not None)
+        if self._ticket and self._ticket.ended.is_set():
+            self._account_for(self._ticket)
+        agreed = self._votes.result(self._vote(now))
+        self._agreed |= agreed & (Vote.STOP | Vote.REQUEUE)
+        if is_between_steps and self._agreed:
+            self.finish(step)
+            return self._agreed
+        # Nothing can be saved during a validation, and a notice may not outlast it.
+        is_wanted = agreed & Vote.DUE or (validation_follows and agreed & Vote.LONG_VALIDATION)
+        if is_between_steps and is_wanted and not agreed & Vote.BUSY:
+            self._save_step(step)
+        self._stepped_at = now = time.monotonic()
+        self._votes.cast(self._vote(now))
+        return Vote.NONE
+
+    def _vote(self, now: float) -> Vote:
+        vote, run = self.notice.vote, self._run
+        if run.ranks.rank == 0 and self._schedule.is_due(now):
+            vote |= Vote.DUE
+        # The arena holds two snapshots, and a third would wait for the store.
+        if self._ticket or sum(ticket.action == "save" for ticket in run.saver.pending()) > 1:
+            vote |= Vote.BUSY
+        if (self.validation_seconds or 0) > _LONG_VALIDATION_SECONDS:
+            vote |= Vote.LONG_VALIDATION
+        return vote
+
+    def expect_validation(self, batches: float) -> None:
+        """Until one has been timed. A batch of it takes about a third of a step."""
+        if self.validation_seconds is None and (seconds := self._schedule.step_seconds):
+            self.validation_seconds = batches * seconds / 3
+
+    def _account_for(self, ticket: Ticket) -> None:
+        schedule, self._ticket = self._schedule, None
+        schedule.note_commit(self._call_seconds + ticket.pause)
+        if self._run.ranks.rank == 0 and not self._said_interval / 2 <= schedule.interval <= 2 * self._said_interval:
+            self._said_interval = schedule.interval
+            at_risk = max(schedule.interval, ticket.seconds) + ticket.seconds
+            log.info(
+                "A checkpoint costs %.0f ms, so one is saved every %.1f s. A failure without notice loses up to %s.",
+                *(schedule.cost * 1000, schedule.interval, format_duration(at_risk)),
+            )
+
+    def _save_step(self, step: int, urgent: bool = False) -> None:
+        started = time.monotonic()
+        self._ticket = ticket = self._save(self._url(step), {"overlap": True, "urgent": urgent})
+        self._saved_step, self._call_seconds = step, time.monotonic() - started - (ticket.pause if ticket else 0)
+        self._schedule.note_save(started)
+        self._stored = [other for other in self._stored if other != step] + [step]
+        for obsolete in self._policy.obsolete(self._stored):
+            self._stored.remove(obsolete)
+            if self._run.ranks.rank == 0:
+                self._run.remove(self._url(obsolete))
+
+    def finish(self, step: int | None) -> None:
+        """On every rank: commit `step` ahead of all older saves, and then those."""
+        run = self._run
+        if step is not None:
+            self._save_step(step, urgent=True)
+        run.saver.operations.hurry()
+        try:
+            run.drain(run.saver.settings.grace if self._agreed else None)
+        except WaitTimeoutError as error:  # the previous checkpoint is whole, and the process must go all the same
+            log.error("%s", error)
+            run.saver.close()
+            return
+        if self._agreed and run.ranks.rank == 0:
+            log.info("%s", redact(f"Stopping on a notice. The run continues from {self._url(self._saved_step)}."))
+
+    def end(self, step: int | None) -> Vote:
+        """On every rank, once training is over: commit its last state, unless that is stored."""
+        self._votes.result(Vote.NONE)
+        self._votes.cast(self.notice.vote)
+        self._agreed |= self._votes.result(self.notice.vote)
+        self.finish(step)
+        self._votes.close()
+        return self._agreed

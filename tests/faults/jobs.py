@@ -1,0 +1,101 @@
+"""One noisy job under each framework. Without a `url`, it runs without the package."""
+
+import itertools
+import os
+import time
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from harness import cpu_deepspeed
+from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
+from tests import noisy
+from tests.faults import forks
+from tests.models import QUIET, Hook
+from tests.programs.common import digest
+from tests.programs.sharded import make_strategy
+
+JOBS = {"single": 1, "ddp": 2, "zero3": 2, "fsdp": 2, "fabric": 2, "engine": 2}  # and their ranks
+BATCHES, EPOCHS = 12, 5
+_STRATEGIES = {"ddp": {"kind": "ddp"}, "zero3": {"stage": 3}, "fsdp": {"kind": "fsdp", "sharded": True}}
+_OFTEN = {"upload_interval": 0, "overhead": 0.5}
+
+
+def train(name, url, dawdles):
+    """A job that `dawdles` leaves a signal the time to arrive, and never gets to its end."""
+    rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    def begin(batch):
+        forks.note(batch=batch)
+        time.sleep(0.04 * dawdles + dawdles * (batch > BATCHES * (EPOCHS - 1)))
+
+    noisy.seed(rank)
+    samples = noisy.Samples(4 * BATCHES * count, noisy=True)
+    loader = (
+        DataLoader(samples, 4, sampler=DistributedSampler(samples, count, rank))
+        if count > 1
+        else noisy.shuffled(len(samples))
+    )
+    net = {"fabric": _fabric, "engine": _engine}.get(name, _trainer)(name, url, loader, begin, count)
+    forks.note(weights=digest(getattr(parameter, "ds_tensor", parameter) for parameter in net.parameters()))
+
+
+def _trainer(name, url, loader, begin, count):
+    model, hook = noisy.Noisy(), Hook(on_train_batch_start=lambda trainer: begin(trainer.fit_loop.total_batch_idx))
+    L.Trainer(
+        strategy=make_strategy(_STRATEGIES[name], count) if count > 1 else "auto",
+        devices=count,
+        callbacks=[hook, *([ContinuousCheckpoint(url, **_OFTEN)] if url else [])],
+        accumulate_grad_batches=1 if name == "single" else 2,
+        val_check_interval=5,
+        max_epochs=EPOCHS,
+        logger=False,
+        enable_checkpointing=False,
+        **QUIET,
+    ).fit(model, loader, noisy.shuffled(8))
+    return model
+
+
+def _unbroken(loader):
+    for epoch in range(EPOCHS):
+        loader.sampler.set_epoch(epoch)
+        yield from loader
+
+
+def _numbered(batches):
+    counter = itertools.count()
+    return ((getattr(batches, "batches", None) or next(counter), batch) for batch in batches)
+
+
+def _fabric(name, url, loader, begin, count):
+    io, net = AsyncS3CheckpointIO(), noisy.network()
+    fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=count, plugins=[io] if url else None)
+    fabric.launch()
+    net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
+    state, wrapped = {"net": net, "optimizer": optimizer}, fabric.setup_dataloaders(loader)
+    batches = io.continuous(fabric, state, wrapped, url, epochs=EPOCHS, **_OFTEN) if url else _unbroken(loader)
+    for number, batch in _numbered(batches):
+        begin(number)
+        fabric.backward(noisy.loss_of(net, batch))
+        optimizer.step(), optimizer.zero_grad()
+    return net
+
+
+def _engine(name, url, loader, begin, count):
+    import deepspeed
+
+    from lightning_async_ckpt.deepspeed import attach
+
+    cpu_deepspeed.skip_compilation()
+    deepspeed.init_distributed("gloo")
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    config["zero_optimization"], net = {"stage": 2, "reduce_bucket_size": 1e5}, noisy.network()
+    engine = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)[0]
+    for number, batch in _numbered(
+        attach(engine, url).continuous(loader, epochs=EPOCHS, **_OFTEN) if url else _unbroken(loader)
+    ):
+        begin(number)
+        engine.backward(noisy.loss_of(engine, batch))
+        engine.step()
+    return net
