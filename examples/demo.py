@@ -87,9 +87,8 @@ def main():
             saver.remove(url)
     once = [*stopped, *resumed] == list(unbroken)
     print(f"\nThe run resumed after step {max(stopped)}. {'Every' if once else 'Not every'} step ran exactly once.")
-    print(
-        f"Its losses {'equal' if stopped | resumed == unbroken else 'differ from'} those of the unbroken run, bit for bit."
-    )
+    verdict = "equal" if stopped | resumed == unbroken else "differ from"
+    print(f"Its losses {verdict} those of the unbroken run, bit for bit.")
 
 
 if __name__ == "__main__":

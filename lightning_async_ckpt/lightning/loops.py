@@ -4,9 +4,9 @@ A position is recorded after a batch, ahead of its validation, or between two ep
 skips or repeats some of what follows such a point, so a resume with a position turns it off and goes on from there.
 """
 
-import itertools
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from .._util.patching import shadowed
@@ -54,7 +54,10 @@ class _Batches:
     def go_on_after(self, record: dict[str, Any]) -> None:
         fetcher, count, prefetched = self.fetcher, record["batches"], record["prefetched"]
         if fetcher.length is None and hasattr(fetcher, "batches"):
-            fetcher.batches = prefetched or list(itertools.islice(fetcher.iterator, 1))
+            fetcher.batches = list(prefetched)
+            if not prefetched:
+                with suppress(StopIteration):  # `iter` would start Lightning's iterator over
+                    fetcher.batches.append(next(fetcher.iterator))
             fetcher.done = not fetcher.batches
         else:
             fetcher.done = fetcher.length is not None and count >= fetcher.length

@@ -178,7 +178,7 @@ class RayAsyncReportCallback(NeedsPlugin):
         metrics |= {"epoch": trainer.current_epoch, "step": trainer.global_step}
         self._count += 1
         name = f"{self._prefix}_{self._count:06d}"
-        # Only this worker can tell Ray of it. One that is made on a notice lands even so, for the next attempt to adopt.
+        # Only this worker can tell Ray of it. One made on a notice lands even so, for the next attempt to adopt.
         options = {"overlap": True, "disposable": not urgent, "urgent": urgent}
         url = urls.join(self._folder, name, self.CHECKPOINT_NAME)
         ticket = self.save(trainer, url, options, between_epochs, metrics=metrics)

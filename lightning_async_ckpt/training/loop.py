@@ -30,8 +30,8 @@ class _Epoch:
             getattr(loader, "sampler", None),
             getattr(getattr(loader, "batch_sampler", None), "sampler", None),
         ):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(epoch)
 
     def stop_workers(self) -> None:
         """No iterator has been made yet."""

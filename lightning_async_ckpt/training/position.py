@@ -48,7 +48,9 @@ class Position:
 
     def before_iterator(self, loaders: Sequence[Any], is_first: bool) -> None:
         """`is_first` for these loaders: persistent workers draw their seed only then."""
-        self._epoch = {"random": randomness.capture(), "generators": _generator_states(loaders), "is_first": is_first}
+        state = randomness.capture()
+        self._epoch = {"random": state, "first_fetch": state, "generators": _generator_states(loaders)}
+        self._epoch["is_first"] = is_first
 
     def before_first_batch(self) -> None:
         self._epoch["first_fetch"] = randomness.capture()
@@ -106,7 +108,7 @@ class Position:
             _set_generator_states(loaders, start["generators"])
             randomness.restore(start["random"])
             batches.start_epoch()
-        randomness.restore(start.get("first_fetch", start["random"]))
+        randomness.restore(start["first_fetch"])
         for skipper in skippers:
             skipper.skip()
         for _ in range(count if replays else 0):

@@ -38,7 +38,7 @@ class Policy:
                 raise SettingsError(f"{name}={getattr(self, name)!r} is not valid. Give {expected}.")
 
     def obsolete(self, steps: list[int]) -> list[int]:
-        """Of the checkpoints at `steps`, oldest first. The first one at or after each multiple of `keep_every` stays."""
+        """Of the checkpoints at `steps`, oldest first. The first at or after each multiple of `keep_every` stays."""
         every = self.keep_every
         milestones = {step // every: step for step in sorted(steps, reverse=True) if step >= every} if every else {}
         return [step for step in steps[: -self.keep] if step not in milestones.values()]
