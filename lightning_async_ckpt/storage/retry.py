@@ -10,6 +10,7 @@ from typing import TypeVar
 from ..errors import CancelledError, NoCredentialsError, StoreError, TransientStoreError
 
 T = TypeVar("T")
+_JITTER = random.SystemRandom()  # the module's own generator belongs to the training run
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Retry:
                         since = now
                     elif now >= since + seconds:
                         raise StoreError(f"{error} It kept failing for {seconds:g} s.") from None
-                self.cancelled.wait(random.uniform(delay / 2, delay))
+                self.cancelled.wait(_JITTER.uniform(delay / 2, delay))
                 delay = min(delay * 2, 5.0)
         finally:
             self.failing.pop(threading.get_ident(), None)

@@ -1,6 +1,7 @@
 """Faults that pass are not taken for final."""
 
 import json
+import random
 import time
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 from harness.proxy import Reply
 from harness.servers import KEY, SECRET
 from lightning_async_ckpt import Saver, Settings
+from lightning_async_ckpt.errors import TransientStoreError
+from lightning_async_ckpt.storage.retry import Retry
 from tests.support import assert_same, state
 
 
@@ -65,3 +68,14 @@ def test_some_seconds_of_slow_down_at_the_check(s3):
     first, s3.proxy.rule = [], slow_down
     s3.saver().check(s3.url)
     assert s3.keys() == []
+
+
+def test_a_retry_draws_none_of_the_scripts_random_numbers():
+    errors, before = [TransientStoreError("busy")], random.getstate()
+
+    def request():
+        if errors:
+            raise errors.pop()
+
+    Retry(5)(request)
+    assert not errors and random.getstate() == before
