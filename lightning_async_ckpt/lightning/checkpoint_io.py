@@ -102,7 +102,9 @@ class PluginBase(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Place, storage_options: Any = None) -> None:
         """`storage_options` replace the plugin's own for this one save."""
         options = replace(self.options_for(path, checkpoint), storage_options=storage_options)
-        with self.training_run(Ranks(), lambda: TrainingState(list, list, None)) as run:
+        # Outside a run, this rank saves alone, though others may be waiting for it.
+        waiting = Ranks.current() if options.barrier_follows and not (self.fit or self.fabric_run) else Ranks()
+        with waiting.holding_up_others(), self.training_run(Ranks(), lambda: TrainingState(list, list, None)) as run:
             self.hand_over(run, RankFiles.single(checkpoint, run.state.frozen()), path, options)
 
     def save_consolidated(self, trainer: Any, path: Place) -> None:

@@ -53,7 +53,8 @@ class Model(pl.LightningModule):
         if self.case.get("edit_masters"):
             from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 
-            safe_set_full_fp32_param(self.first.weight, safe_get_full_fp32_param(self.first.weight) * 0.9)
+            for weight in (self.first.weight, self.tied.weight):
+                safe_set_full_fp32_param(weight, safe_get_full_fp32_param(weight) * 0.9)
         loss = self(batch)
         self.losses[self.global_step] = loss.item()
         return loss
@@ -155,6 +156,9 @@ def run_simulated(case, ranks):
     stock_save = pl.Trainer.save_checkpoint
 
     def save(trainer, *arguments, **keywords):
+        if "plugin" not in case:
+            with device.noticing_offloads():
+                return stock_save(trainer, *arguments, **keywords)
         trainer.strategy.checkpoint_io.saver.operations.open().arena.await_warm()
         said["registered"] = said.get("registered", sum(device.registered.values()))
         before = device.offloaded_bytes

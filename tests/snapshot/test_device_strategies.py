@@ -37,9 +37,13 @@ def trained(tmp_path_factory):
             cases[f"{name}/{order}"] = strategy | {"plugin": {}, "device": order}
         if "stage" in strategy:
             cases[f"{name}/paced"] = cases[f"{name}/late"] | {"batch": BATCH}
+    # Without a move to the CPU, FSDP gives both of Adam's moments the same buffer.
+    cases["fsdp_full/stock"] = STRATEGIES["fsdp_full"] | {"device": "late"}
     cases["fsdp/no_room"] = cases["fsdp/late"] | {"plugin": {"device_clone": False}}
     for name, fence in FENCES.items():
-        cases[f"{name}/unfenced"] = cases[f"{name}/late"] | {"plugin": {"on_error": "warn"}, "without": fence}
+        # In small batches, or DeepSpeed's synchronisation at the start of a step would complete the copy.
+        changes = {"plugin": {"on_error": "warn"}, "without": fence, "batch": BATCH}
+        cases[f"{name}/unfenced"] = cases[f"{name}/late"] | changes
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         yield folder, run("sharded.py", 2, cases={name: case | {"dirpath": name} for name, case in cases.items()})
@@ -86,7 +90,8 @@ def test_deepspeeds_synchronisations_wait_for_little_of_the_snapshot(trained, na
 
 @pytest.mark.parametrize("name", ["zero2", "zero3", "fsdp", "fsdp2"])
 def test_no_rank_moves_state_to_the_cpu_with_a_blocking_copy(trained, name):
-    assert [trained[1].said(f"{name}/late", rank)[0]["offloaded"] for rank in (0, 1)] == [0, 0]
+    moved = [trained[1].said(f"{name}/late", rank)[0]["offloaded"] for rank in (0, 1)]
+    assert max(moved) < 10_000  # the pickles of collectives; a rank's state is thirty times that
 
 
 @pytest.mark.parametrize("case", ["fsdp/no_room", "fsdp_full/late"])
