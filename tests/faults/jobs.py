@@ -16,9 +16,10 @@ from tests.models import QUIET, Hook
 from tests.programs.common import digest
 from tests.programs.sharded import make_strategy
 
-JOBS = {"single": 1, "ddp": 2, "zero3": 2, "fsdp": 2, "fabric": 2, "engine": 2}  # and their ranks
+JOBS = {"single": 1, "ddp": 2, "ddp3": 3, "zero3": 2, "fsdp": 2, "fabric": 2, "engine": 2}  # and their ranks
 BATCHES, EPOCHS = 12, 5
-_STRATEGIES = {"ddp": {"kind": "ddp"}, "zero3": {"stage": 3}, "fsdp": {"kind": "fsdp", "sharded": True}}
+_NAMED = {"single": "auto", "ddp": "ddp", "ddp3": "ddp_find_unused_parameters_true"}
+_STRATEGIES = {"zero3": {"stage": 3}, "fsdp": {"kind": "fsdp", "sharded": True}}
 _OFTEN = {"upload_interval": 0, "overhead": 0.5}
 
 
@@ -44,7 +45,7 @@ def train(name, url, dawdles):
 def _trainer(name, url, loader, begin, count):
     model, hook = noisy.Noisy(), Hook(on_train_batch_start=lambda trainer: begin(trainer.fit_loop.total_batch_idx))
     L.Trainer(
-        strategy=make_strategy(_STRATEGIES[name], count) if count > 1 else "auto",
+        strategy=_NAMED.get(name) or make_strategy(_STRATEGIES[name], count),
         devices=count,
         callbacks=[hook, *([ContinuousCheckpoint(url, **_OFTEN)] if url else [])],
         accumulate_grad_batches=1 if name == "single" else 2,
