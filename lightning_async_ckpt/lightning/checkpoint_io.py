@@ -14,6 +14,7 @@ from .._util.patching import shadowed
 from ..core.options import SaveOptions
 from ..core.saver import Saver
 from ..core.ticket import Ticket
+from ..errors import NotFoundError
 from ..format import catalog
 from ..settings import Place, Settings
 from ..snapshot.capture import RankFiles
@@ -130,7 +131,13 @@ class PluginBase(CheckpointIO):
         if urls.scheme(os.fspath(path)) in ("http", "https"):
             trust = {} if _WEIGHTS_ONLY is False else {"weights_only": weights_only}
             return TorchCheckpointIO().load_checkpoint(os.fspath(path), map_location, **trust)
-        return self.saver.load(self.locate_for_loading(path), map_location, weights_only)
+        url = self.locate_for_loading(path)
+        try:
+            return self.saver.load(url, map_location, weights_only)
+        except NotFoundError as error:  # stock Lightning names the path as it was given
+            if url == str(path):
+                raise
+            raise NotFoundError(str(error).replace(url, f"{path}, which is {url}")) from None
 
     def remove_checkpoint(self, path: Place) -> None:
         (self.fit or self.saver).remove(self.saver.access.locate(path))

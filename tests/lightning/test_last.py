@@ -86,3 +86,8 @@ def test_all_ranks_fall_back_when_one_reads_a_damaged_last(s3):
         with job("train.py", 2, s3.env, endpoints={"1": second_node.server.endpoint}, **config) as again:
             again.succeed()
     assert [again.said("from", rank) for rank in (0, 1)] == [[f"{s3.url}/epoch=1-step=4.ckpt"]] * 2
+
+
+def test_a_missing_checkpoint_is_named_as_it_was_given():
+    with pytest.raises(FileNotFoundError, match=r"not found: gone.ckpt, which is /.*gone.ckpt"):
+        AsyncS3CheckpointIO().load_checkpoint("gone.ckpt")
