@@ -78,6 +78,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_that_stops_again_and_again_equals_stock_lightnings_unbroken_one(case):
     options = dict(CASES[case])
@@ -162,6 +163,7 @@ def test_it_never_queues_behind_a_slow_store_and_a_notice_overtakes_what_is_stuc
     assert fit(ContinuousCheckpoint(), io=io, stop_after=1).steps == [(1, 5)]
 
 
+@pytest.mark.slow
 def test_a_notice_that_is_too_short_leaves_the_previous_checkpoint(s3, caplog):
     io = AsyncS3CheckpointIO(s3.url, storage_options=s3.options, grace=2)
     fit(ContinuousCheckpoint(), io=AsyncS3CheckpointIO(s3.url, storage_options=s3.options), stop_after=2)
