@@ -298,7 +298,7 @@ def test_one_failed_register_does_not_end_pinning(caplog):
             saver.save([ones()], "x.ckpt")
             assert_all_ones(saver)
             pageable.append(device.blocking_bytes)
-    assert pageable[0] == pageable[1] > MIB and "could not pin" in caplog.text and not device.registered
+    assert pageable == [MIB, MIB] and "could not pin" in caplog.text and not device.registered
 
 
 def test_a_second_save_during_an_upload_finds_pinned_memory():
