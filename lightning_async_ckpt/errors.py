@@ -46,6 +46,10 @@ class NoCredentialsError(TransientStoreError):
     """No source has given credentials so far. One that is slow to answer still may."""
 
 
+class OutageError(StoreError):
+    """Requests have failed, in a way that may pass, for as long as they were repeated."""
+
+
 class NotFoundError(StoreError, FileNotFoundError):
     """There is no such file."""
 

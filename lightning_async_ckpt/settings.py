@@ -45,6 +45,7 @@ class Settings:
     spill_dir: str | None = None
     spill_limit: int = 100 * GIB
     device_clone: bool = True
+    peer_copies: int = 0
 
     @classmethod
     def read(
@@ -62,6 +63,8 @@ class Settings:
                 raise SettingsError(f"There is no setting {name!r}. {_suggest(name, known)}")
             if is_given(name, value):
                 values[name] = _parse(_PARSERS[name], value, label=name)
+        if values.get("peer_copies") and not values.get("spill_dir"):
+            raise SettingsError("peer_copies keeps its copies in the nodes' tiers. Set spill_dir too.")
         return cls(storage_options=storage_options, filesystem=filesystem, **values)
 
 
@@ -182,4 +185,5 @@ _PARSERS: dict[str, _Parser] = {
     "spill_dir": (_directory, "a local directory"),
     "spill_limit": _size(MIB),
     "device_clone": _FLAG,
+    "peer_copies": _number(int, 0, 16, "a whole number from 0 to 16"),
 }

@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     below, scratch = "a checkpoint, or a folder to search", "the folder that checkpoints will go to"
-    command("ls", "List checkpoints with their step, size, age and state.", below)
+    command("ls", "List checkpoints with their step, size, age and state.", f"{below}, or a spill_dir")
     command("verify", "Read checkpoints and check their checksums.", below)
 
     export = command("export", "Make one file of full weights from a DeepSpeed checkpoint.", "a sharded checkpoint")
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     export.add_argument("--tag", help="a DeepSpeed tag, instead of the one that `latest` names")
 
-    gc = command("gc", "Find abandoned uploads and uncommitted leftovers.", "a folder to search")
+    gc = command("gc", "Find abandoned uploads and uncommitted leftovers.", "a folder to search, or a spill_dir")
     gc.add_argument("--delete", action="store_true", help="delete them; without this, they are only listed")
     age = _argument(parse_duration, "90s, 30m, 12h or 7d")
     gc.add_argument("--older-than", type=age, default="1h", help="spare anything newer (default 1h, at least 1m)")

@@ -13,3 +13,7 @@ def open_target(place: str) -> tuple[Store, str]:
     store = access.store(url)
     store.with_retry(Retry(_PATIENCE)).children(url)
     return store, url
+
+
+def open_store(url: str) -> Store:
+    return Access().store(url).with_retry(Retry(_PATIENCE))

@@ -57,12 +57,26 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
 
 
+def ranks_handed_in(store: Store, url: str, save_id: str) -> list[int]:
+    """The ranks whose files of an uncommitted save are stored; none if it has failed."""
+    names = [urls.name(entry.url) for entry in store.children(urls.join(url, urls.BOOKKEEPING, save_id))]
+    return [] if FAILED in names else _ranks_among(names)
+
+
+def _ranks_among(names: list[str]) -> list[int]:
+    return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
+
+
 class Rendezvous:
-    def __init__(self, store: Store, features: Features, url: str, stamp: Stamp, shard: Shard) -> None:
+    def __init__(
+        self, store: Store, features: Features, url: str, stamp: Stamp, shard: Shard, commit_id: str | None = None
+    ) -> None:
+        """A `commit_id` takes the place of the save's id in all names, for a second try at committing it."""
+        self._id = commit_id or stamp.save_id
         self._store, self._features, self._url, self._stamp, self._shard = store, features, url, stamp, shard
         self._style = styles.STYLES[shard.style]
         self.awaited: str | None = None  # whom it waits for just now
-        self._room = urls.join(url, urls.BOOKKEEPING, stamp.save_id)
+        self._room = urls.join(url, urls.BOOKKEEPING, self._id)
         self._claim = urls.join(url, urls.BOOKKEEPING, f"claim-{shard.tag}")
         self._receipt = urls.join(self._room, f"{RECEIPT}{shard.rank}")
         self._failure = urls.join(self._room, FAILED)
@@ -72,7 +86,7 @@ class Rendezvous:
 
     def choose_folder(self) -> str:
         """The tag itself if nothing has used it, or else a fresh name. Every rank gets the same answer."""
-        store, tag, save_id = self._store, self._shard.tag, self._stamp.save_id
+        store, tag, save_id = self._store, self._shard.tag, self._id
         fresh = styles.fresh_folder(tag, save_id)
         if not self._style.has_tags or not self._features.exclusive_create:
             return fresh
@@ -97,7 +111,7 @@ class Rendezvous:
 
     def settle(self, receipt: Receipt, grace: Grace = lambda: None, turn: Turn = lambda: nullcontext(True)) -> None:
         """Return once the save is committed, or its path has gone to a newer one."""
-        patience = Patience(self._store, self._url, self._stamp.save_id, self._shard.rank, receipt.patience, grace)
+        patience = Patience(self._store, self._url, self._id, self._shard.rank, receipt.patience, grace)
         if self._shard.rank:
             self._follow(patience)
         else:
@@ -158,7 +172,7 @@ class Rendezvous:
         names = [urls.name(entry.url) for entry in self._store.children(self._room)]
         if FAILED in names:
             self._raise_if_failed()
-        return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
+        return _ranks_among(names)
 
     def _follow(self, patience: Patience) -> None:
         # The more ranks, the rarer their looks, so that together they never press the store.
@@ -189,7 +203,7 @@ class Rendezvous:
     def _clear_room(self) -> None:
         store = self._store
         store.delete([entry.url for entry in store.walk(self._room)])
-        if store.get(self._claim) == self._stamp.save_id.encode():
+        if store.get(self._claim) == self._id.encode():
             store.delete([self._claim])
         store.prune(self._room)
         if not store.walk(urls.parent(self._room)):
@@ -218,6 +232,7 @@ class Rendezvous:
         with suppress(CheckpointError):
             files = [entry.url for entry in store.walk(self._url)]
             only_notes = all(urls.is_inside(file, urls.parent(self._room)) for file in files)
-            if (self._shard.rank == 0 and not self._may_commit) or only_notes:
+            is_committed = urls.join(self._url, self._style.pointer) in files  # by the next attempt, from the tiers
+            if (self._shard.rank == 0 and not (self._may_commit or is_committed)) or only_notes:
                 store.delete(files)
                 store.prune(self._url)

@@ -17,7 +17,7 @@ from .rendezvous import FAILED
 
 def remove(store: Store, url: str, last_save_id: str | None = None) -> None:
     """Remove the checkpoint at `url`, sparing what faster ranks have stored there for saves after `last_save_id`."""
-    if url == "/" or urls.parent(url).endswith(":/"):
+    if url == "/" or urls.is_bucket(url):
         raise CheckpointError(f"{url} is a whole bucket or disk, not a checkpoint.")
     if store.is_link(url) or store.stat(url):
         store.delete([url])
@@ -81,7 +81,7 @@ def _copy_files(store: Store, home: str, targets: dict[str, str]) -> None:
 
 
 def _copy_sharded(store: Store, source: str, name: str, manifest: Manifest, url: str) -> None:
-    target = styles.fresh_folder(manifest.tag, manifest.stamp.save_id)
+    target = styles.fresh_folder(manifest.tag, manifest.stamp.save_id) if name == manifest.tag else name
     _copy_files(store, url, {urls.join(source, name, file): urls.join(url, target, file) for file in manifest.files})
     scripts = [entry.url for entry in store.children(source) if entry.url.endswith(".py")]
     root_files = {urls.name(script): store.get(script) or b"" for script in scripts}

@@ -19,7 +19,7 @@ from ..storage import urls
 from ..storage.access import Access
 from ..storage.base import Features
 from ..storage.retry import Retry
-from ..tiers.local import Spilled
+from ..tiers.entry import Spilled
 from ..uploader import messages
 from ..uploader.client import Hosting
 from . import lifecycle
@@ -72,18 +72,21 @@ class Operations:
         )
         storages = files.storages()
         ticket = Ticket(self.ledger.new_op(), "save", url, options.step, shard.rank if shard else 0)
+        ticket.for_store = options.for_store
         ticket.size = sum(storage.nbytes() for storage in storages)
         features = next((found for folder, found in self._features.items() if urls.is_within(url, folder)), None)
         request = messages.Save(ticket.op, url, spec, features, stamp, layout, shard=shard)
         request = replace(request, disposable=options.disposable, name_was_free=options.name_was_free)
+        request = replace(request, origin=options.origin, for_store=options.for_store)
         # Ranks could not agree on which shards to skip.
         may_skip = self._settings.when_full == "supersede" and not shard
         obsolete = self.ledger.replaced_by(url, options.series) if may_skip else []
 
         def accept() -> None:
             self.tickets.add(ticket)
-            self.ledger.write(ticket.op, url, options.series)
-            self.last_write = ticket
+            if options.for_store:  # no removal may count on any other
+                self.ledger.write(ticket.op, url, options.series)
+                self.last_write = ticket
 
         channel = self.open()
         with channel.paused() if options.overlap is False else nullcontext():
@@ -96,11 +99,15 @@ class Operations:
     def _last_save_id(self) -> str:
         return f"{self._run}-{self._sharded_saves}"
 
-    def upload(self, entry: Spilled) -> None:
-        ticket = Ticket(self.ledger.new_op(), "save", entry.url, entry.stamp.step, recovered=True)
-        ticket.rank = entry.shard.rank if entry.shard else 0
-        request = messages.Save(ticket.op, entry.url, self._access.spec(entry.url), None, entry.stamp)
-        self._submit(ticket, replace(request, shard=entry.shard, recovered=True, spilled=entry.folder))
+    def upload(self, entry: Spilled, commit_id: str | None = None) -> Ticket:
+        ticket = Ticket(self.ledger.new_op(), "save", entry.url, entry.stamp.step, entry.rank, recovered=True)
+        ticket.size = entry.size
+        ticket.released.set()
+        request = messages.Save(
+            ticket.op, entry.url, self._access.spec(entry.url), None, entry.stamp, shard=entry.shard
+        )
+        self._submit(ticket, replace(request, recovered=True, spilled=entry.folder, commit_id=commit_id))
+        return ticket
 
     def link(self, source: str, url: str) -> Ticket:
         ticket = self.last_write = Ticket(self.ledger.new_op(), "link", url)
@@ -162,7 +169,7 @@ class Operations:
         for ticket in self.tickets.take_ended():
             assert ticket.state != "pending"
             self.ledger.end(ticket.op, ticket.state)
-            if ticket.state == "dropped" and ticket.action == "save":
+            if ticket.state == "dropped" and ticket.action == "save" and ticket.for_store:
                 log.info("Skipped %s: a newer checkpoint superseded it.", ticket.url)
             while ticket.callbacks:
                 ticket.callbacks.pop(0)(ticket)

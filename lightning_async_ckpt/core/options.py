@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..snapshot.ownership import Ownership
+from ..tiers.entry import Origin
 from .leases import SharedCopy
 
 
@@ -22,6 +23,9 @@ class SaveOptions:
     consolidate: bool = False  # one file of full weights, in place of shards
     barrier_follows: bool = False  # on every rank, so the others can be kept waiting for any length of time
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    for_store: bool = True  # if not, it goes no further than the tiers
+    number: int = 0  # of a rolling snapshot, which the next one replaces in the tiers
+    origin: Origin | None = None
     ownership: Ownership = field(default_factory=Ownership)
     shared_copy: SharedCopy | None = None
     started: float | None = None  # `time.perf_counter()` when training stopped for it

@@ -10,7 +10,7 @@ import torch
 
 from .._util.patching import shadowed
 from .._util.reporting import log, show_log, waiting_for
-from ..errors import CheckpointError, NoAnswerError, NoCredentialsError, NotFoundError, WaitTimeoutError
+from ..errors import CheckpointError, NoAnswerError, NoCredentialsError, NotFoundError, OutageError, WaitTimeoutError
 from ..format.catalog import examine, taken_at
 from ..format.manifest import Shard
 from ..restore import loader
@@ -24,6 +24,7 @@ from ..storage.access import Access
 from ..storage.base import Features, Store
 from ..storage.retry import Retry
 from ..tiers.local import LocalTier
+from ..tiers.view import TierView
 from ..uploader import messages
 from . import lifecycle
 from .leases import SharedCopy
@@ -43,6 +44,7 @@ class Saver:
         self.settings = settings = settings or Settings.read()
         self.access = Access(settings.storage_options, settings.filesystem)
         self.tier = LocalTier(settings.spill_dir, settings.spill_limit) if settings.spill_dir else None
+        self.view = TierView()  # of what a training run has found in the tiers
         self.features: dict[str, Features] = {}  # of the folders that were checked
         self._failing: dict[int, str] = {}
         self._shared_copy: SharedCopy | None = None
@@ -139,7 +141,8 @@ class Saver:
                     store.check_access(folder)
                 self.features[folder] = features or store.check(folder)
         except CheckpointError as error:
-            raise CheckpointError(f"Cannot save checkpoints in {folder}: {error}") from None
+            kind = OutageError if isinstance(error, OutageError) else CheckpointError
+            raise kind(f"Cannot save checkpoints in {folder}: {error}") from None
 
     def warm(self, place: Place, size: int, device: torch.device | str | None = None) -> None:
         """Start the uploader, and prepare memory for saves of `size` bytes, so that the first ones are quick too."""
@@ -154,7 +157,7 @@ class Saver:
         queued = {ticket.url for ticket in self.pending()}
         # Rank 0's part of a save goes first: the other parts wait for its verdict.
         first_seen = {entry.stamp.save_id: entry.stamp.taken for entry in reversed(entries)}
-        for entry in sorted(entries, key=lambda e: (first_seen[e.stamp.save_id], e.shard.rank if e.shard else 0)):
+        for entry in sorted(entries, key=lambda e: (first_seen[e.stamp.save_id], e.rank)):
             if entry.url in queued:
                 continue
             if taken_at(self.store(entry.url), entry.url, unless=entry.stamp.save_id) >= entry.stamp.taken:
@@ -227,9 +230,10 @@ class Saver:
 
     # For the adapters.
 
-    def store(self, url: str, seconds: float | None = None) -> Store:
+    def store(self, url: str, seconds: float | None = None, with_tiers: bool = True) -> Store:
         seconds = self.settings.retry_timeout if seconds is None else seconds
-        return self.access.store(url).with_retry(Retry(seconds, failing=self._failing))
+        store = self.access.store(url).with_retry(Retry(seconds, failing=self._failing))
+        return self.view.over(store) if with_tiers else store
 
     def sources(self, url: str) -> Sources:
         return Sources(self.store(url), self.settings.concurrency, [self.tier] if self.tier else [])

@@ -28,6 +28,9 @@ class Ticket:
     # Run by `Saver.poll`, on its caller's thread, once the ticket has ended in any state.
     callbacks: list[Callable[["Ticket"], None]] = field(default_factory=list, repr=False)
     recovered: bool = False  # an earlier job left it in the local tier
+    for_store: bool = True  # if not, "committed" means that it is in the local tier
+    spilled: str | None = None  # its folder in the local tier
+    released: threading.Event = field(default_factory=threading.Event, repr=False)  # it needs no shared memory now
 
     def wait(self, timeout: float | None = None) -> None:
         """Return once it has ended. Raises CheckpointError if it failed."""

@@ -50,6 +50,9 @@ class Tickets:
                 ticket.pause += event.stalled
             case messages.Progress():
                 ticket.done = event.done
+            case messages.Released():
+                ticket.spilled = event.spilled
+                ticket.released.set()
             case messages.Notice():
                 log.warning("%s", event.text)
             case messages.Dropped():
@@ -61,13 +64,14 @@ class Tickets:
             case messages.Committed():
                 ticket.size = ticket.done = event.size
                 ticket.sent, ticket.seconds, ticket.state = event.sent, event.seconds, "committed"
-                if ticket.action == "save":
+                if ticket.action == "save" and ticket.for_store:
                     self._last_committed, self._committed_at = ticket.url, time.monotonic()
                     if ticket.rank == 0:
                         log.info("%s", ticket.summary())
         if ticket.state != "pending":
             self._ended.append(ticket)
             self._pending.pop(event.op, None)
+            ticket.released.set()
             ticket.ended.set()
 
     def _report(self, stall: messages.Stalled) -> None:

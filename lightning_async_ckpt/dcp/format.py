@@ -1,8 +1,6 @@
 """`torch.distributed.checkpoint`'s shards, each rank's planned without a collective."""
 
-import os
 import pickle
-import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,6 +23,7 @@ from ..snapshot.capture import Capture, RankFiles
 from ..snapshot.ownership import Regions, local_part
 from ..storage import urls
 from ..training.fence import Guard, state_tensors
+from ..training.nodes import node_scratch
 from ..training.ranks import Ranks
 from ..training.state import ShardedFormat
 from .internals import example_metadata
@@ -146,14 +145,15 @@ class DcpFormat(ShardedFormat):
             raise NotFoundError(f"Checkpoint file not found: {url}")
         found.require_whole()
         with ExitStack() as stack:
-            stand_in = stack.enter_context(tempfile.TemporaryDirectory(prefix="async-ckpt-"))
-            if found.folder is None:
-                yield ranks.together(lambda: download(store, url, os.path.join(stand_in, "full.ckpt"), concurrency))
-                return
+            stand_in, is_maker = stack.enter_context(node_scratch(ranks))
             # The copy inside the folder is the one that surely belongs to these shards.
-            extras, local = urls.join(found.folder, styles.DCP_EXTRAS), os.path.join(stand_in, styles.DCP_EXTRAS)
-            ranks.together(lambda: download(store, extras, local, concurrency, always=True))
-            reader, load = StoreReader(sources, found), dcp.load
+            file = urls.join(found.folder, styles.DCP_EXTRAS) if found.folder else url
+            local = str(stand_in / styles.DCP_EXTRAS)
+            ranks.together(lambda: download(store, file, local, concurrency) if is_maker else None)
+            if found.folder is None:
+                yield local
+                return
+            reader, load = StoreReader(ranks, sources, found), dcp.load
             stack.enter_context(
                 shadowed(
                     dcp,
@@ -162,7 +162,7 @@ class DcpFormat(ShardedFormat):
                 )
             )
             with reader.explained():
-                yield stand_in
+                yield str(stand_in)
 
 
 def _plan(state: dict[str, Any], rank: int, taken: Collection[str]) -> tuple[dict[str, list[Capture]], list[Item]]:

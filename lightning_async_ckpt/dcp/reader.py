@@ -3,11 +3,12 @@
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import CheckpointException, LoadPlan, LoadPlanner, Metadata, ReadItem, StorageReader
 from torch.distributed.checkpoint.planner import LoadItemType
@@ -23,78 +24,120 @@ from ..restore.loader import load_from
 from ..restore.sources import Sources
 from ..storage import urls
 from ..storage.base import Reader
+from ..storage.memory import MemoryReader
+from ..training.ranks import Ranks
 
 _READ_AT_ONCE = 4 * MIB
 _ITEMS_AT_ONCE = 8
+_WAVE = 256 * MIB
+
+
+class _Chunk(NamedTuple):
+    """One archive among the many in a file."""
+
+    file: str
+    offset: int
+    size: int
 
 
 class _Window(Reader):
-    """One archive among the many in a file."""
-
-    def __init__(self, file: Reader, offset: int, size: int) -> None:
-        if not 0 <= offset <= offset + size <= file.size:
+    def __init__(self, file: Reader, chunk: _Chunk) -> None:
+        if not 0 <= chunk.offset <= chunk.offset + chunk.size <= file.size:
             raise CorruptCheckpointError(f"{file.url} is truncated: its metadata points past its end.")
-        self.url, self.size, self._file, self._offset = file.url, size, file, offset
-        self._whole = memoryview(file.read(offset, size)) if size <= _READ_AT_ONCE else None
+        self.url, self.size, self._file, self._offset = file.url, chunk.size, file, chunk.offset
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        if self._whole is None:
-            self._file.read_into(self._offset + offset, views)
-            return
-        for view in views:
-            view[:] = self._whole[offset : offset + len(view)]
-            offset += len(view)
+        self._file.read_into(self._offset + offset, views)
+
+    def in_memory(self, concurrency: int) -> memoryview:
+        data = memoryview(bytearray(self.size))
+        with ThreadPoolExecutor(concurrency) as pool:
+            starts = range(0, self.size, _READ_AT_ONCE)
+            list(pool.map(lambda start: self.read_into(start, [data[start : start + _READ_AT_ONCE]]), starts))
+        return data
 
 
 class StoreReader(StorageReader):
-    def __init__(self, sources: Sources, checkpoint: Checkpoint) -> None:
-        self._sources, self._store, self._checkpoint = sources, sources.store, checkpoint
-        self._metadata: Metadata | None = None
+    """Make it on every rank."""
+
+    def __init__(self, ranks: Ranks, sources: Sources, checkpoint: Checkpoint) -> None:
+        self._ranks, self._sources, self._store, self._checkpoint = ranks, sources, sources.store, checkpoint
+        self._concurrency = max(1, sources.concurrency // _ITEMS_AT_ONCE)
+        url = urls.join(checkpoint.url, DCP_METADATA)
+        data = ranks.from_first(lambda: self._store.get(url, limit=1 << 30))
+        try:
+            self._metadata: Metadata = pickle.loads(data or b"")
+        except Exception as error:
+            raise CorruptCheckpointError(f"{url} is corrupt: {error}.") from None
 
     def read_metadata(self, *arguments: Any, **keywords: Any) -> Metadata:
-        if self._metadata is None:
-            url = urls.join(self._checkpoint.url, DCP_METADATA)
-            try:
-                self._metadata = pickle.loads(self._store.get(url, limit=1 << 30) or b"")
-            except CheckpointError:
-                raise
-            except Exception as error:
-                raise CorruptCheckpointError(f"{url} is corrupt: {error}.") from None
-        assert self._metadata
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        places, by_file = self.read_metadata().storage_data, defaultdict(list)
+        wanted: dict[_Chunk, list[ReadItem]] = defaultdict(list)
         for item in plan.items:
-            by_file[places[item.storage_index].relative_path].append(item)
-        save_id = self._checkpoint.stamp.save_id if self._checkpoint.stamp else None
-        for name, items in by_file.items():
-            url = urls.join(self._checkpoint.url, name)
-            if not urls.is_safe_name(name) or not urls.is_inside(url, self._checkpoint.folder or ""):
-                raise CorruptCheckpointError(f"{self._checkpoint.url} names a file outside its folder: {name!r}.")
-            with closing(self._store.open(url)) as stored:
-                self._sources.read(stored, save_id, partial(self._read_items, items, planner))
+            place = self._metadata.storage_data[item.storage_index]
+            wanted[_Chunk(place.relative_path, place.offset, place.length)].append(item)
+        needing: dict[_Chunk, list[int]] = defaultdict(list)
+        for rank, chunks in enumerate(self._ranks.gather(list(wanted))):
+            for chunk in chunks:
+                needing[chunk].append(rank)
+
+        def deliver(chunks: list[_Chunk], open_chunk: Callable[[_Chunk], Reader]) -> None:
+            with ThreadPoolExecutor(_ITEMS_AT_ONCE) as pool:
+                for wave in _waves(chunks):
+                    values = pool.map(lambda chunk: self._decode(open_chunk(chunk), wanted[chunk][0]), wave)
+                    for chunk, value in zip(wave, values, strict=True):
+                        for item in wanted[chunk]:
+                            _deliver(item, value, planner)
+
+        self._ranks.together(lambda: self._read_own([chunk for chunk in wanted if len(needing[chunk]) == 1], deliver))
+        for wave in _waves([chunk for chunk, ranks in needing.items() if len(ranks) > 1], self._ranks.count):
+            shared = self._exchange(wave, needing)
+            self._ranks.together(partial(deliver, list(shared), shared.__getitem__))
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def _read_items(self, items: list[ReadItem], planner: LoadPlanner, file: Reader) -> None:
-        places = self.read_metadata().storage_data
-        only_this = Sources(self._store, max(1, self._sources.concurrency // _ITEMS_AT_ONCE))
+    def _open(self, name: str) -> Reader:
+        url = urls.join(self._checkpoint.url, name)
+        if not urls.is_safe_name(name) or not urls.is_inside(url, self._checkpoint.folder or ""):
+            raise CorruptCheckpointError(f"{self._checkpoint.url} names a file outside its folder: {name!r}.")
+        return self._store.open(url)
 
-        def fetch(item: ReadItem) -> Any:
-            place = places[item.storage_index]
-            window = _Window(file, place.offset, place.length)
-            if item.type != LoadItemType.BYTE_IO:
-                return load_from(only_this, window, "cpu", True)
-            read_records(window, read_directory(window).records.values(), {}, 1)
-            return io.BytesIO(window.read(0, window.size))
+    def _read_own(self, chunks: list[_Chunk], deliver: Callable[[list[_Chunk], Callable[..., Reader]], None]) -> None:
+        def read(own: list[_Chunk], file: Reader) -> None:
+            deliver(own, partial(_open_chunk, file))
 
-        with ThreadPoolExecutor(_ITEMS_AT_ONCE) as pool:
-            for start in range(0, len(items), 4 * _ITEMS_AT_ONCE):  # in waves, which bounds the memory
-                wave = items[start : start + 4 * _ITEMS_AT_ONCE]
-                for item, value in zip(wave, pool.map(fetch, wave), strict=True):
-                    _deliver(item, value, planner)
+        save_id = self._checkpoint.stamp.save_id if self._checkpoint.stamp else None
+        for name, own in groupby(sorted(chunks), lambda chunk: chunk.file):
+            with closing(self._open(name)) as stored:
+                self._sources.read(stored, save_id, partial(read, list(own)))
+
+    def _exchange(self, chunks: list[_Chunk], needing: dict[_Chunk, list[int]]) -> dict[_Chunk, Reader]:
+        """On every rank. Of the ranks that need a chunk, one reads it and passes it on."""
+        ranks, owners = self._ranks, {c: needing[c][index % len(needing[c])] for index, c in enumerate(chunks)}
+        own = [chunk for chunk in chunks if owners[chunk] == ranks.rank]
+
+        def read() -> dict[_Chunk, memoryview]:
+            with ExitStack() as stack:
+                files = {name: stack.enter_context(closing(self._open(name))) for name in {c.file for c in own}}
+                pool = stack.enter_context(ThreadPoolExecutor(_ITEMS_AT_ONCE))
+                found = pool.map(lambda chunk: _Window(files[chunk.file], chunk).in_memory(self._concurrency), own)
+                return dict(zip(own, found, strict=True))
+
+        data, readers = ranks.together(read), dict[_Chunk, Reader]()
+        for chunk in (chunk for chunk in chunks if ranks.rank in needing[chunk]):
+            view = data.get(chunk) or memoryview(bytearray(chunk.size))
+            ranks.pass_on(view, owners[chunk], needing[chunk])
+            readers[chunk] = MemoryReader(urls.join(self._checkpoint.url, chunk.file), view)
+        return readers
+
+    def _decode(self, archive: Reader, item: ReadItem) -> Any:
+        if item.type != LoadItemType.BYTE_IO:
+            return load_from(Sources(self._store, self._concurrency), archive, "cpu", True)
+        read_records(archive, read_directory(archive).records.values(), {}, 1)
+        return archive.read(0, archive.size)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -124,9 +167,26 @@ class StoreReader(StorageReader):
         return False
 
 
+def _open_chunk(file: Reader, chunk: _Chunk) -> Reader:
+    window = _Window(file, chunk)
+    return window if chunk.size > _READ_AT_ONCE else MemoryReader(file.url, memoryview(window.read(0, chunk.size)))
+
+
+def _waves(chunks: list[_Chunk], ranks: int = 1) -> Iterator[list[_Chunk]]:
+    """They bound the memory in use."""
+    wave, size = list[_Chunk](), 0
+    for chunk in chunks:
+        wave.append(chunk)
+        if (size := size + chunk.size) >= _WAVE * min(ranks, 4):
+            yield wave
+            wave, size = [], 0
+    if wave:
+        yield wave
+
+
 def _deliver(item: ReadItem, value: Any, planner: LoadPlanner) -> None:
     if item.type == LoadItemType.BYTE_IO:
-        planner.load_bytes(item, value)
+        planner.load_bytes(item, io.BytesIO(value))
         return
     for dimension, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
         value = value.narrow(dimension, start, length)

@@ -23,9 +23,11 @@ from ..snapshot.ownership import Regions, bytes_of
 from ..storage import urls
 from ..training.fence import Guard, state_tensors
 from ..training.ranks import Ranks
+from ..training.shared_reads import fetch_together
 from ..training.state import ShardedFormat
 from . import internals, universal
 from .consolidate import consolidate
+from .reshard import reshard
 
 _PARTITION = re.compile(r"zero_pp_rank_\d+_mp_rank_00_optim_states\.pt$")
 
@@ -161,23 +163,35 @@ class DeepSpeedFormat(ShardedFormat):
         names = [urls.relative(file.url, found.folder) for file in found.files]
         partitions = sum(bool(_PARTITION.search(name)) for name in names)
         resized = engine.zero_optimization() and partitions not in (0, engine.seq_dp_world_size)
-        if resized or any(name.startswith("zero/") for name in names):
+        is_universal = any(name.startswith("zero/") for name in names)
+        save_id = found.stamp.save_id if found.stamp else None
+        loaded = reshard(ranks, sources, found, engine, with_optimizer) if resized and not is_universal else {}
+        if loaded is None or is_universal:
             with (
                 universal.converted(ranks, store, found, saver.settings.concurrency) as local,
                 internals.universal_mode(engine),
             ):
                 yield local
             return
+        if resized:
+            names = [name for own in ranks.gather(internals.own_files(engine, True)[:2]) for name in own]
 
         def fetch(name: str) -> Any:
             assert found.folder
             # Not `weights_only`, as DeepSpeed loads them: they hold its own classes.
-            save_id = found.stamp.save_id if found.stamp else None
             return loader.load(sources, urls.join(found.folder, name), "cpu", False, save_id)
 
         # Ahead of DeepSpeed's collectives, so that a bad file on one rank stops them all.
-        own = [name for name in internals.own_files(engine, with_optimizer) if name in names]
-        loaded = ranks.together(lambda: {name: fetch(name) for name in own})
+        own = [name for name in internals.own_files(engine, with_optimizer) if name in names and name not in loaded]
+        needs = ranks.gather(own)
+        for name in dict.fromkeys(name for names_needed in needs for name in names_needed):
+            file, readers = urls.join(found.folder, name), [rank for rank, need in enumerate(needs) if name in need]
+            if buffers := fetch_together(ranks, sources, file, readers, save_id):
+                loaded[name] = buffers.unpickle(file, "cpu", False)
+        loaded |= ranks.together(lambda: {name: fetch(name) for name in own if name not in loaded})
+        for state in loaded.values() if resized else ():
+            if "dp_world_size" in state:
+                state["dp_world_size"] = engine.seq_dp_world_size
         with tempfile.TemporaryDirectory(prefix="async-ckpt-") as stand_in:
             # DeepSpeed looks for its files on the local disk, so empty ones stand in for them.
             folder = Path(stand_in, styles.LIGHTNING_TAG)

@@ -66,6 +66,11 @@ def own_files(engine: Any, with_optimizer: bool) -> list[str]:
     return names
 
 
+def parameter_shapes(engine: Any) -> list[dict[str, torch.Size]]:
+    """For each flat partition, in its order."""
+    return list(engine._get_zero_param_shapes())
+
+
 def gather_zero3_weights(engine: Any) -> Any:
     return engine._zero3_consolidated_16bit_state_dict()
 

@@ -45,6 +45,7 @@ def attach(
     spill_dir: Place | None = None,
     spill_limit: Size | None = None,
     device_clone: bool | None = None,
+    peer_copies: int | None = None,
     **unknown: Any,
 ) -> "EngineCheckpoints":
     """On every rank. Makes `engine.save_checkpoint` return at once, and both it and `load_checkpoint` take URLs.
@@ -152,6 +153,7 @@ class EngineCheckpoints:
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when all of this rank's saves are committed. Raises CheckpointError otherwise."""
+        self._run.catch_up()
         self._run.guard.fence()
         self.saver.wait(timeout, progress=self._run.ranks.rank == 0)
 

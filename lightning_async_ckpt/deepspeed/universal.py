@@ -1,13 +1,11 @@
-"""Resume on another number of ranks, through DeepSpeed's universal checkpoints."""
+"""Resume on another number of ranks, where `reshard` cannot, through DeepSpeed's universal checkpoints."""
 
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from .._util.reporting import log
@@ -17,25 +15,16 @@ from ..format.styles import LIGHTNING_TAG
 from ..restore.files import download
 from ..storage import urls
 from ..storage.base import Store
+from ..training.nodes import node_scratch
 from ..training.ranks import Ranks
 
 
 @contextmanager
 def converted(ranks: Ranks, store: Store, checkpoint: Checkpoint, concurrency: int) -> Iterator[str]:
     """On every rank. Yields a local folder that holds the checkpoint in universal form."""
-    root = Path(tempfile.gettempdir(), ranks.from_first(lambda: f"async-ckpt-{uuid.uuid4().hex}"))
-    # One rank converts for all that see the same temporary directory: the one that makes the folder.
-    converts = False
-    with suppress(FileExistsError):
-        root.mkdir(mode=0o700)
-        converts = True
-    try:
-        ranks.together(lambda: _convert(store, checkpoint, root, concurrency) if converts else None)
+    with node_scratch(ranks) as (root, is_maker):
+        ranks.together(lambda: _convert(store, checkpoint, root, concurrency) if is_maker else None)
         yield str(root)
-        ranks.gather(None)
-    finally:
-        if converts:
-            shutil.rmtree(root, ignore_errors=True)
 
 
 def _convert(store: Store, checkpoint: Checkpoint, root: Path, concurrency: int) -> None:
@@ -44,7 +33,7 @@ def _convert(store: Store, checkpoint: Checkpoint, root: Path, concurrency: int)
     for file in checkpoint.files:
         name = urls.relative(file.url, checkpoint.folder)
         if name.endswith(".pt") and urls.is_safe_name(name):
-            download(store, file.url, os.path.join(source, name), concurrency, always=True)
+            download(store, file.url, os.path.join(source, name), concurrency)
     if (source / "zero").is_dir():
         source.rename(target)
     else:

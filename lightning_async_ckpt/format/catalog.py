@@ -1,5 +1,6 @@
 """What a store holds: which paths are checkpoints, of what kind, and whether they look whole."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -16,6 +17,7 @@ from .manifest import MANIFEST, Manifest
 from .stamp import Stamp
 
 SUFFIXES = (".ckpt", ".pt", ".pth")
+CONTINUOUS = re.compile(r"continuous-(\d+)\.ckpt")
 _AT_ONCE = 16
 
 

@@ -16,18 +16,21 @@ from ..core.saver import Saver
 from ..core.ticket import Ticket
 from ..errors import NotFoundError
 from ..format import catalog
+from ..restore.buffers import Buffers
 from ..settings import Place, Settings
 from ..snapshot.capture import RankFiles
 from ..snapshot.ownership import Ownership
 from ..storage import urls
 from ..training.ranks import Ranks
 from ..training.run import TrainingRun
+from ..training.shared_reads import fetch_together
 from ..training.state import TrainingState
 from .patches import checkpoint_io_of
 from .redirect import Redirects
 
 # Lightning has left this to torch since it has had the argument. Before, it loaded everything.
 _WEIGHTS_ONLY = None if "weights_only" in inspect.signature(CheckpointIO.load_checkpoint).parameters else False
+_WEB = ("http", "https")
 
 
 def _keep_on_cpu(storage: Any, location: str) -> Any:
@@ -45,6 +48,7 @@ class PluginBase(CheckpointIO):
         # Lightning's calls have no room for these, so `saving` carries them past it.
         self.options = SaveOptions(consolidate=settings.consolidate)
         self._tickets: list[Ticket] | None = None
+        self._fetched: dict[str, Buffers] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | dict.fromkeys(("fit", "fabric_run", "last_ticket", "_tickets"))
@@ -125,13 +129,28 @@ class PluginBase(CheckpointIO):
             return url
         return moved
 
+    @contextmanager
+    def loading_together(self, ranks: Ranks, path: Place) -> Iterator[None]:
+        """On every rank. If all load one file in the block, the job downloads it once."""
+        fetched = {}
+        if ranks.count > 1:
+            url, *others = set(ranks.gather(ranks.together(lambda: self.locate_for_loading(path))))
+            if not (others or urls.scheme(url) in _WEB):
+                with self.saver.waiting_for(f"{url} to load"):
+                    buffers = fetch_together(ranks, self.saver.sources(url), url, range(ranks.count))
+                fetched = {url: buffers} if buffers else {}
+        with shadowed(self, _fetched=fetched):
+            yield
+
     def load_checkpoint(
         self, path: Place, map_location: Any = _keep_on_cpu, weights_only: bool | None = _WEIGHTS_ONLY
     ) -> Any:
-        if urls.scheme(os.fspath(path)) in ("http", "https"):
+        if urls.scheme(os.fspath(path)) in _WEB:
             trust = {} if _WEIGHTS_ONLY is False else {"weights_only": weights_only}
             return TorchCheckpointIO().load_checkpoint(os.fspath(path), map_location, **trust)
         url = self.locate_for_loading(path)
+        if buffers := self._fetched.pop(url, None):
+            return buffers.unpickle(url, map_location, weights_only)
         try:
             return self.saver.load(url, map_location, weights_only)
         except NotFoundError as error:  # stock Lightning names the path as it was given

@@ -78,6 +78,7 @@ class AsyncCheckpointCompanion(Callback):
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if run := run_of(trainer):
+            run.catch_up()  # if no step has run
             run.drain()
         self._close(trainer)
 

@@ -104,6 +104,10 @@ class ContinuousCheckpoint(NeedsPlugin):
         self._is_over = True
         self._stop_on(trainer, self._continuous.end(trainer.global_step))
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._continuous:
+            self._continuous.close()
+
     def _stop_on(self, trainer: Any, agreed: Vote) -> None:
         if agreed:
             self._notice.vote = Vote.NONE

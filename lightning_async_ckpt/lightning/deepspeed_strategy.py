@@ -64,7 +64,9 @@ class DeepSpeedMixin(Mixin):
         url = ranks.together(lambda: io.locate_for_loading(checkpoint_path))
         if ranks.from_first(lambda: io.saver.store(url).stat(url) is not None):
             # Lightning passes no `weights_only` here, and loads DeepSpeed's own files without that restriction too.
-            return ranks.together(lambda: io.load_checkpoint(url, weights_only=keywords.get("weights_only") or False))
+            weights_only = keywords.get("weights_only") or False
+            with io.loading_together(ranks, url):
+                return ranks.together(lambda: io.load_checkpoint(url, weights_only=weights_only))
         is_fitting = self.lightning_module.trainer.state.fn == "fit"
         if self.zero_stage_3 and not is_fitting:
             return _load_for_inference(io, ranks, self.lightning_module, url)

@@ -90,9 +90,10 @@ class FabricMixin(Mixin):
                 stacklevel=2,
             )
 
-    def load(self, *arguments: Any, **keywords: Any) -> Any:
+    def load(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
         self._run().drain()  # only rank 0 knows what is still uploading
-        return self.stock.load(*arguments, **keywords)
+        with self._plugin.loading_together(self._run().ranks, path):
+            return self.stock.load(path, *arguments, **keywords)
 
     def _continuous(self, state: dict[str, Any], loader: Any, **keywords: Any) -> ContinuousBatches:
         run, io = self._run(), self._plugin

@@ -42,6 +42,7 @@ class AsyncS3CheckpointIO(PluginBase):
         spill_dir: Place | None = None,
         spill_limit: Size | None = None,
         device_clone: bool | None = None,
+        peer_copies: int | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__(Settings.read(**keywords_among(locals())))

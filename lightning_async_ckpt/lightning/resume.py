@@ -80,7 +80,9 @@ class ResumeMixin(Mixin):
             return True
 
         ranks = Ranks.current(self.trainer.world_size)
-        if not load_first_whole(io.saver, ranks, search.candidates(io, self.trainer), restore):
+        if not load_first_whole(
+            io.saver, ranks, search.candidates(io, self.trainer), restore, io.fit.tiers if io.fit else None
+        ):
             restore(None)
 
     def resume_start(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
@@ -95,6 +97,7 @@ class ResumeMixin(Mixin):
                 self.stock.resume_start(checkpoint_path, *arguments, **keywords)
         else:
             ranks = Ranks.current(self.trainer.world_size)
-            ranks.together(lambda: self.stock.resume_start(checkpoint_path, *arguments, **keywords))
+            with io.loading_together(ranks, checkpoint_path):
+                ranks.together(lambda: self.stock.resume_start(checkpoint_path, *arguments, **keywords))
         if self._is_searching and io.fit and "lr_schedulers" not in self._loaded_checkpoint:
             raise CorruptCheckpointError(f"{checkpoint_path} holds only weights, so training cannot continue from it.")

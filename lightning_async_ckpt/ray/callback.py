@@ -13,7 +13,7 @@ from ray.train import Checkpoint, CheckpointConsistencyMode, CheckpointUploadMod
 
 from ..errors import CheckpointError, SettingsError
 from ..format import catalog
-from ..lightning.checkpoint_io import PluginBase, plugin_of
+from ..lightning.checkpoint_io import PluginBase, plugin_of, run_of
 from ..lightning.installer import NeedsPlugin
 from ..lightning.plugin import AsyncS3CheckpointIO
 from ..settings import Defer, Place, Settings, Size, is_given, keywords_among
@@ -61,6 +61,7 @@ class RayAsyncReportCallback(NeedsPlugin):
         spill_dir: Place | None = None,
         spill_limit: Size | None = None,
         device_clone: bool | None = None,
+        peer_copies: int | None = None,
         **unknown: Any,
     ) -> None:
         given = keywords_among(locals())
@@ -145,15 +146,26 @@ class RayAsyncReportCallback(NeedsPlugin):
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         self._preemption = PreemptionWatch(trainer.strategy.broadcast)
         found, self._unregistered = trainer.strategy.broadcast(self._unregistered), []
+        run = run_of(trainer)
+        assert run
+        for url in found:
+            if url != trainer.ckpt_path and run.tiers:
+                run.tiers.recovery.forgo(url)
+            if url != trainer.ckpt_path and trainer.is_global_zero:
+                run.saver.remove(url)
         if trainer.ckpt_path in found:  # from here on, `num_to_keep` covers it
+            run.catch_up()
+            tickets = [t for t in (run.tiers.recovery.tickets if run.tiers else ()) if t.url == trainer.ckpt_path]
+
+            def wait() -> None:
+                for ticket in tickets:
+                    ticket.wait()
+
             metrics = (self.resumed or {}).get("metrics") or {
                 "epoch": trainer.current_epoch,
                 "step": trainer.global_step,
             }
-            self._report(metrics, urls.name(urls.parent(trainer.ckpt_path)), lambda: None)
-        for url in found:
-            if url != trainer.ckpt_path and trainer.is_global_zero and (io := plugin_of(trainer)):
-                io.saver.remove(url)
+            self._report(metrics, urls.name(urls.parent(trainer.ckpt_path)), wait)
 
     def _after_batch(self, trainer: Any, validation_follows: bool) -> None:
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step

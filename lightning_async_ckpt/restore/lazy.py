@@ -40,6 +40,11 @@ class LazyArchive:
         read_records(self._reader, records, self._buffers.views, self._concurrency)
         return value
 
+    def place_of(self, tensor: torch.Tensor) -> tuple[Record, int]:
+        """The record of one tensor of `state`, and the offset of that record's data in the file."""
+        record = self._records[tensor.untyped_storage().data_ptr()]
+        return record, record.locate(self._reader)
+
     def stream(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         """The elements of one tensor of `state`, in flat pieces. The checksum is checked after the last."""
         if not tensor.numel():

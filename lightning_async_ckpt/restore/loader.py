@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from .._util.torch_internals import unpickle_state
 from ..errors import CorruptCheckpointError, ObjectChangedError
-from ..format.directory import is_legacy_pickle, read_directory
+from ..format.directory import Directory, is_legacy_pickle, read_directory
 from ..format.ranges import read_records, read_span
 from ..storage.base import Reader
 from .buffers import Buffers
@@ -41,9 +40,9 @@ def load_from(
         if save_id or not is_legacy_pickle(reader):
             raise
         directory = None
-    if directory and save_id and (directory.stamp is None or directory.stamp.save_id != save_id):
-        raise CorruptCheckpointError(f"{reader.url} is from another save than its manifest.")
-    if directory is None or directory.compressed or "constants.pkl" in directory.records:
+    if directory:
+        check_save(directory, reader.url, save_id)
+    if directory is None or not is_plain(directory):
         whole = io.BytesIO()
         whole.writelines(read_span(reader, 0, reader.size, concurrency))
         if directory:
@@ -59,7 +58,17 @@ def load_from(
         directory.stamp.save_id if directory.stamp else None,
         lambda file: read_records(file, records, buffers.views, concurrency),
     )
-    return unpickle_state(reader.url, buffers.skeleton(), buffers.storages, map_location, weights_only)
+    return buffers.unpickle(reader.url, map_location, weights_only)
+
+
+def is_plain(directory: Directory) -> bool:
+    """Whether its records can be used as they are stored."""
+    return not directory.compressed and "constants.pkl" not in directory.records
+
+
+def check_save(directory: Directory, url: str, save_id: str | None) -> None:
+    if save_id and (directory.stamp is None or directory.stamp.save_id != save_id):
+        raise CorruptCheckpointError(f"{url} is from another save than its manifest.")
 
 
 def _check_zip(file: io.BytesIO, url: str) -> None:

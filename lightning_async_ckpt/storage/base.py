@@ -10,6 +10,7 @@ from .._util.units import MIB
 from ..errors import CorruptCheckpointError, NotFoundError, RequestRejectedError
 from .retry import Retry
 
+SMALL_FILE = 256 * MIB
 Pace = Callable[[int], None]
 """Called with a byte count before those bytes are sent. It may sleep or raise."""
 
@@ -63,6 +64,7 @@ class Reader(ABC):
     url: str
     size: int
     version: str | None = None  # for `StoredRange`
+    is_local = False  # so a second reader on this node costs the network nothing
 
     @abstractmethod
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
@@ -173,7 +175,7 @@ class Store(ABC):
         """Discard an unfinished upload. A missing one is no error."""
         self.delete([upload.token])
 
-    def get(self, url: str, limit: int = 256 * MIB) -> bytes | None:
+    def get(self, url: str, limit: int = SMALL_FILE) -> bytes | None:
         """A small file, or None if it is missing. Raises CorruptCheckpointError above `limit` bytes."""
         try:
             reader = self.open(url)

@@ -146,6 +146,8 @@ class LocalStore(Store):
 
 
 class _LocalReader(Reader):
+    is_local = True
+
     def __init__(self, path: str) -> None:
         self.url = path
         with _explained("read", path):

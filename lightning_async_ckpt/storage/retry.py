@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ..errors import CancelledError, NoCredentialsError, StoreError, TransientStoreError
+from ..errors import CancelledError, NoCredentialsError, OutageError, TransientStoreError
 
 T = TypeVar("T")
 _JITTER = random.SystemRandom()  # the module's own generator belongs to the training run
@@ -61,7 +61,7 @@ class Retry:
                     if since is None or (now >= since + seconds and self.extend(error)):
                         since = now
                     elif now >= since + seconds:
-                        raise StoreError(f"{error} It kept failing for {seconds:g} s.") from None
+                        raise OutageError(f"{error} It kept failing for {seconds:g} s.") from None
                 self.cancelled.wait(_JITTER.uniform(delay / 2, delay))
                 delay = min(delay * 2, 5.0)
         finally:

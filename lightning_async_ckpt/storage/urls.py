@@ -31,6 +31,10 @@ def name(url: str) -> str:
     return url.rpartition("/")[2]
 
 
+def is_bucket(url: str) -> bool:
+    return parent(url).endswith(":/")
+
+
 def join(url: str, *names: str) -> str:
     return "/".join((url.removesuffix("/"), *names))
 

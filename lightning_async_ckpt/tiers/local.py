@@ -1,172 +1,109 @@
-"""Finished checkpoint files in a local directory: a queue while the store is slow, and a cache afterwards.
+"""A node's directory of finished checkpoint files: a queue for the store, and the nearest place to resume from."""
 
-Each save of each rank has a folder there. Its `entry.json` is written last, so a folder without one
-is scrap. Whoever uses a folder holds a lock on it, which a dead process gives up by itself.
-"""
-
-import base64
-import fcntl
-import json
 import os
 import shutil
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
-from ..errors import CheckpointError
-from ..format.manifest import Shard, StoredFile
-from ..format.stamp import Stamp
 from ..storage.base import Store
 from ..storage.local import LocalStore
+from .entry import ENTRY, SUFFIX, Origin, Spilled, erase, held, lock
 
-_SUFFIX = ".spill"
-_ENTRY = "entry.json"
 _SIZE = "reserved"
-_UPLOADED = "uploaded"
 _HEADROOM = 1 << 20  # for an entry's small files and folders
-
-
-@dataclass(frozen=True, slots=True)
-class Spilled:
-    folder: str
-    url: str
-    stamp: Stamp
-    files: dict[str, StoredFile]  # by name; the name of a single file is empty
-    shard: Shard | None
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.folder, "files", name or "checkpoint")
-
-    def write(self) -> None:
-        fields: dict[str, Any] = self.stamp.fields() | {
-            "url": self.url,
-            "files": {name: astuple(file) for name, file in self.files.items()},
-        }
-        if shard := self.shard:
-            root_files = {name: base64.b64encode(data).decode() for name, data in shard.root_files.items()}
-            fields["shard"] = {name: getattr(shard, name) for name in Shard.__dataclass_fields__}
-            fields["shard"]["root_files"] = root_files
-        LocalStore().put(os.path.join(self.folder, _ENTRY), json.dumps(fields).encode())
-
-    @classmethod
-    def read(cls, folder: str) -> "Spilled | None":
-        with suppress(OSError, KeyError, TypeError, ValueError, CheckpointError):
-            with open(os.path.join(folder, _ENTRY), "rb") as file:
-                fields = json.load(file)
-            shard = Shard(**fields["shard"]) if "shard" in fields else None
-            if shard:
-                root_files = {name: base64.b64decode(text) for name, text in shard.root_files.items()}
-                shard = replace(shard, root_files=root_files)
-            files = {name: StoredFile(*file) for name, file in fields["files"].items()}
-            return cls(folder, fields["url"], Stamp.from_fields(fields, folder), files, shard)
-        return None
-
-    def is_uploaded(self) -> bool:
-        return os.path.exists(os.path.join(self.folder, _UPLOADED))
-
-    def mark_uploaded(self) -> None:
-        with suppress(OSError), open(os.path.join(self.folder, _UPLOADED), "w"):
-            pass
-
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def lock(folder: str, wait: bool = False) -> int | None:
-    """A descriptor that holds `folder` until it is closed; None if another holds it or it is gone."""
-    with suppress(FileNotFoundError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            return descriptor
-        except BlockingIOError:
-            os.close(descriptor)
-    return None
-
-
-@contextmanager
-def _held(folder: str, wait: bool = False) -> Iterator[bool]:
-    descriptor = lock(folder, wait)
-    try:
-        yield descriptor is not None
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+_UPLOADED_SAVES_KEPT = 2  # of one run
 
 
 class LocalTier:
-    def __init__(self, directory: str, limit: int) -> None:
+    def __init__(self, directory: str, limit: int = 0) -> None:
         self.directory, self._limit = directory, limit
         # A finished entry never changes, so each is read once, and a save costs no more as the tier fills.
         self._finished: dict[str, Spilled] = {}
         self._sizes: dict[str, int] = {}
         self._refreshing = threading.Lock()
 
+    @classmethod
+    def at(cls, url: str) -> "LocalTier | None":
+        """If `url` is a directory that holds entries."""
+        is_tier = os.path.isdir(url) and any(name.endswith(SUFFIX) for name in os.listdir(url))
+        return cls(url) if is_tier else None
+
+    def make(self) -> None:
+        os.makedirs(self.directory, mode=0o700, exist_ok=True)
+
     def _refresh(self) -> tuple[list[Spilled], set[str]]:
         """The finished entries, and the other folders."""
         with self._refreshing:
             names = os.listdir(self.directory) if os.path.isdir(self.directory) else []
-            folders = {f"{self.directory}/{name}" for name in names if name.endswith(_SUFFIX)}
+            folders = {f"{self.directory}/{name}" for name in names if name.endswith(SUFFIX)}
             for folder in self._finished.keys() - folders:
                 del self._finished[folder], self._sizes[folder]
-            for folder in folders - self._finished.keys():
+            others = set(filter(_is_own, folders - self._finished.keys()))
+            for folder in others:
                 if entry := Spilled.read(folder):
-                    self._finished[folder], self._sizes[folder] = entry, _reserved(folder)
-            return list(self._finished.values()), folders - self._finished.keys()
+                    self._finished[folder], self._sizes[folder] = entry, reserved(folder)
+            return list(self._finished.values()), others - self._finished.keys()
 
     def entries(self) -> list[Spilled]:
         """Oldest first."""
         return sorted(self._refresh()[0], key=lambda entry: entry.stamp.taken)
 
+    def scrap(self) -> list[str]:
+        """The folders that are being written, or whose writer has died."""
+        return [folder for folder in self._refresh()[1] if not os.path.exists(os.path.join(folder, ENTRY))]
+
     def reserve(self, name: str, size: int) -> tuple[str, int] | None:
         """A new folder and its lock; None if `size` bytes do not fit even without the uploaded entries."""
-        os.makedirs(self.directory, exist_ok=True)
-        with _held(self.directory, wait=True):
+        self.make()
+        with held(self.directory, alone=True, wait=True):
+            for folder in self.scrap():
+                self.evict(folder)
             unfinished = self._refresh()[1]
-            for folder in unfinished:
-                if not os.path.exists(os.path.join(folder, _ENTRY)):
-                    self._evict(folder)
-            used = sum(self._sizes.copy().values()) + sum(map(_reserved, unfinished))
+            used = sum(self._sizes.copy().values()) + sum(map(reserved, unfinished))
             excess = size - min(self._limit - used, shutil.disk_usage(self.directory).free - _HEADROOM)
             uploaded = (entry.folder for entry in self.entries() if entry.is_uploaded()) if excess > 0 else ()
             victims, freed = [], 0
             for folder in uploaded:
                 victims.append(folder)
-                if (freed := freed + _reserved(folder)) >= excess:
+                if (freed := freed + reserved(folder)) >= excess:
                     break
-            folder = os.path.join(self.directory, name + _SUFFIX)
-            if freed < excess or sum(map(self._evict, victims)) < excess or os.path.exists(folder):
+            folder = os.path.join(self.directory, name + SUFFIX)
+            if freed < excess or sum(map(self.evict, victims)) < excess or os.path.exists(folder):
                 return None
-            os.mkdir(folder)
+            os.mkdir(folder, 0o700)
             with open(os.path.join(folder, _SIZE), "w") as file:
                 file.write(str(size))
             descriptor = lock(folder)
             assert descriptor is not None
             return folder, descriptor
 
-    def _evict(self, folder: str) -> int:
-        with _held(folder) as ours:
-            size = _reserved(folder) if ours else 0
-            if ours:
-                shutil.rmtree(folder, ignore_errors=True)
+    def evict(self, folder: str) -> int:
+        """Unless it is in use. Returns the bytes freed."""
+        with held(folder, alone=True) as is_ours:
+            size = reserved(folder) if is_ours else 0
+            if is_ours:
+                erase(folder)
             return size
+
+    def evict_all(self, matches: Callable[[Spilled], object]) -> None:
+        with suppress(OSError):
+            for entry in filter(matches, self._refresh()[0]):
+                self.evict(entry.folder)
 
     def forget(self, url: str, before: float, save_id: str | None = None) -> None:
         """Delete the copies of a checkpoint that has been removed, or replaced by the save `save_id`."""
-        for entry in self._refresh()[0]:
-            if entry.url == url and entry.stamp.taken < before and entry.stamp.save_id != save_id:
-                self._evict(entry.folder)
+        self.evict_all(lambda e: e.url == url and e.stamp.taken < before and e.stamp.save_id != save_id)
+
+    def trim(self, origin: Origin) -> None:
+        """Keep only the newest of a run's saves that the store has too."""
+        own = [e for e in self.entries() if e.origin and e.origin.folder == origin.folder and e.is_uploaded()]
+        old = list(dict.fromkeys(entry.stamp.save_id for entry in own))[:-_UPLOADED_SAVES_KEPT]
+        self.evict_all(lambda entry: entry.stamp.save_id in old)
 
     def left_behind(self) -> list[Spilled]:
-        """The entries that still need uploading and that no process is working on."""
-        entries = []
-        for entry in self.entries():
-            with _held(entry.folder) as free:
-                if free and not entry.is_uploaded():
-                    entries.append(entry)
-        return entries
+        """This node's saves that still need uploading and that no process is working on."""
+        return [e for e in self.entries() if not (e.is_copy or e.is_rolling or e.is_uploaded() or e.is_in_use())]
 
     def copies(self, save_id: str, name: str) -> list[tuple[Store, str]]:
         """The local files that may equal the stored file `name` of that save."""
@@ -174,7 +111,14 @@ class LocalTier:
         return [(LocalStore(), entry.path(own)) for entry in entries for own in entry.files if own in ("", name)]
 
 
-def _reserved(folder: str) -> int:
+def _is_own(folder: str) -> bool:
+    """In a directory such as /dev/shm, anybody could offer a pickle to resume from."""
+    with suppress(OSError):
+        return os.lstat(folder).st_uid == os.geteuid() or not os.stat(os.path.dirname(folder)).st_mode & 0o002
+    return False
+
+
+def reserved(folder: str) -> int:
     with suppress(OSError, ValueError), open(os.path.join(folder, _SIZE)) as file:
         return int(file.read())
     return 0

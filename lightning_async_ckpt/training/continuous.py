@@ -1,6 +1,6 @@
 """Save as often as the budget allows, and on a notice. It knows no framework."""
 
-import re
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +17,6 @@ from .schedule import Policy, Schedule
 from .votes import Vote, Votes
 
 EXIT_STATUS = 143  # of a process that SIGTERM has ended
-_NAME = re.compile(r"continuous-(\d+)\.ckpt")
 _LONG_VALIDATION_SECONDS = 5.0
 
 Save = Callable[[str, dict[str, Any]], Ticket | None]
@@ -41,20 +40,29 @@ class Continuous:
         self._run, self._folder, self._policy, self.notice, self._save = run, folder, policy, notice, save
         run.prepare(folder)
         run.position, run.notice = run.position or Position(run.ranks), notice.give
-        self._stored = run.ranks.from_first(self._list)  # steps, oldest first
+        self._found = run.ranks.from_first(self._list)  # steps, oldest first
+        self._stored = [step for step in self._found if not self._is_ahead(step)]
+        # A URL with a password is never written to a tier.
+        self._tiers = run.tiers if redact(folder) == folder else None
         self._votes, self._agreed = Votes(run.ranks), Vote.NONE
-        self._ticket: Ticket | None = None
-        self._call_seconds = self._said_interval = 0.0
+        self._ticket: Ticket | None = None  # until its cost is known
+        self._snapshot: Ticket | None = None
+        self._upload: Ticket | None = None
+        self._count = self._last_upload = self._retired = 0  # these number the snapshots
+        self._call_seconds = self._said_interval = self._saved_at = 0.0
         self.validation_seconds: float | None = None
         self.start(0)
 
     def _url(self, step: int) -> str:
         return urls.join(self._folder, f"continuous-{step}.ckpt")
 
+    def _is_ahead(self, step: int) -> bool:
+        return bool(self._run.tiers and self._run.tiers.recovery.is_ahead(self._url(step)))
+
     def _list(self) -> list[int]:
         store = self._run.saver.store(self._folder)
         entries = catalog.newest_first(store, self._folder, ".ckpt")
-        steps = [int(match[1]) for entry in entries if (match := _NAME.fullmatch(urls.name(entry.url)))]
+        steps = [int(match[1]) for entry in entries if (match := catalog.CONTINUOUS.fullmatch(urls.name(entry.url)))]
 
         def taken(step: int) -> float:
             found = catalog.examine(store, self._url(step))
@@ -64,28 +72,32 @@ class Continuous:
         return steps[:3:-1] + sorted(steps[:4], key=taken)
 
     def candidates(self) -> Iterator[str]:
-        return map(self._url, reversed(self._stored))
+        return map(self._url, reversed(self._found))
 
     def start(self, step: int) -> None:
         """When the first step begins."""
         self._saved_step, self._stepped_at = step, time.monotonic()
-        self._schedule = Schedule(self._policy, self._stepped_at)
+        self._schedule = Schedule(self._policy, self._stepped_at, has_tier=self._tiers is not None)
+        if self._is_ahead(step):  # the store is about to get it
+            self._stored.append(step)
 
     def after_batch(self, step: int, is_between_steps: bool = True, validation_follows: bool = False) -> Vote:
         """On every rank. If the result has STOP, the step is committed and the caller should exit."""
         now, schedule = time.monotonic(), self._schedule
-        schedule.note_step(now - self._stepped_at, is_uploading=self._ticket is not None)
-        if self._ticket and self._ticket.ended.is_set():
+        schedule.note_step(now - self._stepped_at, is_uploading=self._ticket is not None or self._is_uploading())
+        if self._ticket and self._is_settled(self._ticket):
             self._account_for(self._ticket)
         agreed = self._votes.result(self._vote(now))
         self._agreed |= agreed & (Vote.STOP | Vote.REQUEUE)
         if is_between_steps and self._agreed:
             self.finish(step)
             return self._agreed
+        self._retire(agreed)
         # Nothing can be saved during a validation, and a notice may not outlast it.
         is_wanted = agreed & Vote.DUE or (validation_follows and agreed & Vote.LONG_VALIDATION)
         if is_between_steps and is_wanted and not agreed & Vote.BUSY:
-            self._save_step(step)
+            is_upload_wanted = agreed & Vote.UPLOAD_DUE and not agreed & Vote.UPLOADING
+            self._save_step(step, for_store=bool(is_upload_wanted or not self._tiers))
         self._stepped_at = now = time.monotonic()
         self._votes.cast(self._vote(now))
         return Vote.NONE
@@ -94,12 +106,45 @@ class Continuous:
         vote, run = self.notice.vote, self._run
         if run.ranks.rank == 0 and self._schedule.is_due(now):
             vote |= Vote.DUE
+        if run.ranks.rank == 0 and self._schedule.is_upload_due(now):
+            vote |= Vote.UPLOAD_DUE
         # The arena holds two snapshots, and a third would wait for the store.
-        if self._ticket or sum(ticket.action == "save" for ticket in run.saver.pending()) > 1:
+        if self._ticket or sum(t.action == "save" and not t.released.is_set() for t in run.saver.pending()) > 1:
             vote |= Vote.BUSY
+        if self._is_uploading():
+            vote |= Vote.UPLOADING
+        if self._snapshot and (self._ticket or not self._snapshot.spilled):
+            vote |= Vote.NOT_IN_TIER
+        if self._upload and self._upload.state != "committed":
+            vote |= Vote.NOT_IN_STORE
         if (self.validation_seconds or 0) > _LONG_VALIDATION_SECONDS:
             vote |= Vote.LONG_VALIDATION
         return vote
+
+    def _is_settled(self, ticket: Ticket) -> bool:
+        """Whether the next snapshot may follow it."""
+        if self._tiers and ticket.spilled:
+            return not self._tiers.is_copying(ticket)
+        return ticket.ended.is_set()
+
+    def _uploads(self) -> list[Ticket]:
+        recovered = self._tiers.recovery.tickets if self._tiers and not self._last_upload else []
+        return [
+            t
+            for t in (*recovered, self._upload)
+            if t and catalog.CONTINUOUS.fullmatch(urls.relative(t.url, self._folder))
+        ]
+
+    def _is_uploading(self) -> bool:
+        return any(ticket.state == "pending" for ticket in self._uploads())
+
+    def _retire(self, agreed: Vote) -> None:
+        """Older snapshots go once a newer one is whole on all ranks, in the tiers or in the store."""
+        whole = 0 if agreed & Vote.NOT_IN_STORE else self._last_upload
+        whole = whole if agreed & Vote.NOT_IN_TIER else self._count
+        if self._tiers and whole > self._retired:
+            self._tiers.retire(self._folder, before=whole)
+            self._retired = whole
 
     def expect_validation(self, batches: float) -> None:
         """Until one has been timed. A batch of it takes about a third of a step."""
@@ -111,17 +156,23 @@ class Continuous:
         schedule.note_commit(self._call_seconds + ticket.pause)
         if self._run.ranks.rank == 0 and not self._said_interval / 2 <= schedule.interval <= 2 * self._said_interval:
             self._said_interval = schedule.interval
-            at_risk = max(schedule.interval, ticket.seconds) + ticket.seconds
+            seconds = time.monotonic() - self._saved_at
+            at_risk = max(schedule.interval, seconds) + seconds
             log.info(
                 "A checkpoint costs %.0f ms, so one is saved every %.1f s. A failure without notice loses up to %s.",
                 *(schedule.cost * 1000, schedule.interval, format_duration(at_risk)),
             )
 
-    def _save_step(self, step: int, urgent: bool = False) -> None:
-        started = time.monotonic()
-        self._ticket = ticket = self._save(self._url(step), {"overlap": True, "urgent": urgent})
+    def _save_step(self, step: int, urgent: bool = False, for_store: bool = True) -> None:
+        self._saved_at = started = time.monotonic()
+        self._count += 1
+        options = {"overlap": True, "urgent": urgent, "for_store": for_store, "number": self._count}
+        self._ticket = self._snapshot = ticket = self._save(self._url(step), options)
         self._saved_step, self._call_seconds = step, time.monotonic() - started - (ticket.pause if ticket else 0)
-        self._schedule.note_save(started)
+        self._schedule.note_save(started, for_store)
+        if not for_store:
+            return
+        self._upload, self._last_upload = ticket, self._count
         self._stored = [other for other in self._stored if other != step] + [step]
         for obsolete in self._policy.obsolete(self._stored):
             self._stored.remove(obsolete)
@@ -131,6 +182,7 @@ class Continuous:
     def finish(self, step: int | None) -> None:
         """On every rank: commit `step` ahead of all older saves, and then those."""
         run = self._run
+        run.catch_up()
         if step is not None:
             self._save_step(step, urgent=True)
         run.saver.operations.hurry()
@@ -151,3 +203,9 @@ class Continuous:
         self.finish(step)
         self._votes.close()
         return self._agreed
+
+    def close(self) -> None:
+        """On every rank, once nothing is pending. If the store has the last step, the tiers need none."""
+        is_behind = self._last_upload < self._count or any(ticket.state != "committed" for ticket in self._uploads())
+        if self._tiers and not self._run.ranks.any(is_behind):
+            self._tiers.retire(self._folder, before=math.inf, wait=True)

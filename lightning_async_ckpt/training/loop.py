@@ -91,7 +91,7 @@ class ContinuousBatches:
     def __iter__(self) -> Iterator[Any]:
         run, continuous, position = self._run, self._continuous, self._run.position
         assert position
-        extras = load_first_whole(run.saver, run.ranks, continuous.candidates(), self._load)
+        extras = load_first_whole(run.saver, run.ranks, continuous.candidates(), self._load, run.tiers)
         if record := position.load(extras.get(KEY) if extras else None):
             self.epoch, self.batches = record["epoch"], record["total"]
         continuous.start(self.step)
@@ -102,6 +102,7 @@ class ContinuousBatches:
             self.epoch, self._in_epoch = max(self.epoch, self._epochs or 0), None
             if continuous.end(self.step if (self.epoch, self.batches) != started_at else None):
                 raise SystemExit(EXIT_STATUS)
+            continuous.close()
 
     def _batches_of_epoch(self) -> Iterator[Any]:
         data, position = self._data, self._run.position

@@ -1,6 +1,6 @@
 """Agreement between the ranks of a job, over its default process group."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from ..errors import CheckpointError
 T = TypeVar("T")
 
 _BEAT_SECONDS = 1.0
+_PIECE = 32 << 20  # at a time, where bytes travel through device memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,22 @@ class Ranks:
         votes = torch.tensor([int(vote)], device=device or _collective_device())
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         return bool(votes.item())
+
+    def pass_on(self, data: memoryview, source: int, targets: Sequence[int]) -> None:
+        """On every rank, in the same order. Fill the `data` of the `targets` with that of `source`."""
+        is_for_all = len({source, *targets}) == self.count
+        for start in range(0, len(data), _PIECE) if self.rank == source or self.rank in targets else ():
+            piece = torch.frombuffer(data[start : start + _PIECE], dtype=torch.uint8)
+            staged = piece.to(_collective_device())
+            if is_for_all:
+                dist.broadcast(staged, source)
+            elif self.rank != source:
+                dist.recv(staged, source)
+            else:
+                for target in sorted(set(targets) - {source}):
+                    dist.send(staged, target)
+            if staged is not piece and self.rank != source:
+                piece.copy_(staged)
 
     @contextmanager
     def holding_up_others(self) -> Iterator[None]:

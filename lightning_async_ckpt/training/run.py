@@ -19,7 +19,7 @@ from ..core.options import SaveOptions
 from ..core.saver import Saver
 from ..core.ticket import Ticket
 from ..core.tickets import wait_with_bar
-from ..errors import CheckpointError
+from ..errors import CheckpointError, OutageError
 from ..settings import Place
 from ..snapshot import clones, devices
 from ..snapshot.capture import RankFiles
@@ -30,6 +30,7 @@ from .names import Names
 from .position import Position
 from .ranks import Ranks
 from .state import TrainingState
+from .tiers import RunTiers
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -48,6 +49,7 @@ class TrainingRun:
         self.after_training: list[Callable[[], None]] = []
         self.notice: Callable[..., None] | None = None  # takes the signals, where the run saves on them
         self.exception: BaseException | None = None  # that is ending the run
+        self.tiers: RunTiers | None = None
         self._prepared: list[str] = []
         self._steps = 0
         self._last_step: int | None = None
@@ -62,15 +64,26 @@ class TrainingRun:
             saver.sharers = sum(other == machine for _, other in offers)
 
     def prepare(self, folder: str) -> None:
-        """On every rank: fail now if checkpoints cannot be written in `folder`, and upload what was left for it."""
+        """On every rank: fail now if checkpoints cannot be written in `folder`, and find what the tiers hold for it."""
         if folder in self._prepared:
             return
-        check_folder(self.saver, self.ranks, folder, on_all=self.state.is_sharded)
+        if not self._prepared:
+            self.tiers = self.tiers or RunTiers.of(self.saver, self.ranks)
+        outage = None
+        try:
+            check_folder(self.saver, self.ranks, folder, on_all=self.state.is_sharded)
+        except OutageError as error:
+            if self.tiers is None:
+                raise
+            outage = error
+        if self.tiers:
+            self.tiers.survey(folder, outage)
         self._prepared.append(folder)
-        if self.saver.tier:
-            if self.saves_here:
-                self.saver.recover(folder)
-            self.drain()
+
+    def catch_up(self) -> None:
+        """Once nothing more is loaded: start uploading what the tiers have and the store has not."""
+        for url in self.tiers.recovery.catch_up() if self.tiers else ():
+            self.names.add(url)
 
     def start(self, step: int = 0) -> None:
         """Once the optimizers exist. It prepares the arena from an estimate."""
@@ -84,6 +97,7 @@ class TrainingRun:
 
     def step(self, step: int) -> None:
         """After each batch, with the number of optimizer steps so far. Raises CheckpointError if a save has failed."""
+        self.catch_up()
         self.saver.poll()
         if step != self._last_step:
             self._last_step, self._steps = step, self._steps + 1
@@ -107,6 +121,7 @@ class TrainingRun:
 
     def save(self, files: RankFiles, place: Place, options: SaveOptions) -> Ticket:
         """On every rank, if the files are shards. It overlaps unless `options` say otherwise."""
+        self.catch_up()
         state, overlaps = self.state, options.overlap is not False
         defer = self.saver.settings.defer if overlaps and self.exception is None else "none"
         optimizers, tensors = ([], []) if defer == "none" else state.deferrable(self.guard)
@@ -115,15 +130,19 @@ class TrainingRun:
         deferrable = Regions(tensors + state.parameters() if with_parameters else tensors)
         ownership = Ownership(deferrable, needs_all_memory=not self._knows_peak)
         options = replace(options, ownership=ownership, shared_copy=self._shared_copy)
+        if self.tiers:
+            options = replace(options, origin=self.tiers.origin(self.saver.access.locate(place), options.number))
         with self.ranks.holding_up_others() if options.barrier_follows else nullcontext():
             ticket = self.saver.submit(files, place, options)
         modules = (module for root in state.modules() for module in root.modules()) if with_parameters else ()
         self.guard.arm(optimizers, modules)
-        self.names.add(ticket.url)
-        if overlaps:
-            ticket.callbacks += self.on_save_ended
-        else:
-            for callback in self.on_save_ended:
+        if self.tiers and options.origin:
+            self.tiers.follow(ticket)
+        if options.for_store:
+            self.names.add(ticket.url)
+            if overlaps:
+                ticket.callbacks += self.on_save_ended
+            for callback in () if overlaps else self.on_save_ended:
                 callback(ticket)
         if self.exception is None:  # which must not be masked
             self.saver.poll()
@@ -176,6 +195,8 @@ class TrainingRun:
             for ticket in saver.pending()[:1]:
                 ticket.ended.wait(seconds)
             is_busy = bool(saver.pending())
+            if not is_busy and (is_busy := bool(self.tiers and self.tiers.is_copying())):
+                time.sleep(seconds / 10)
             try:
                 saver.poll()
             except CheckpointError as error:
@@ -199,8 +220,15 @@ class TrainingRun:
 
     def close(self, keep_warm: bool = False) -> None:
         """Wait for this rank's saves, and leave the training state as it was found. Raises CheckpointError."""
+        self.catch_up()
         self._let_go()
-        self.saver.finish(progress=self.ranks.rank == 0, keep_warm=keep_warm)
+        is_finished = False
+        try:
+            self.saver.finish(progress=self.ranks.rank == 0, keep_warm=keep_warm)
+            is_finished = True
+        finally:
+            if self.tiers:
+                self.tiers.close(is_finished)
 
     def abandon(self) -> None:
         """After `exception`: let pending saves land, without raising over the cause."""
@@ -216,6 +244,9 @@ class TrainingRun:
         except KeyboardInterrupt:
             saver.close()
             log.warning("Abandoned the pending checkpoints.")
+        finally:
+            if self.tiers:
+                self.tiers.close(is_finished=False)
 
 
 @contextmanager

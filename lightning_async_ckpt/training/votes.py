@@ -16,6 +16,10 @@ class Vote(IntFlag):
     DUE = 4
     BUSY = 8
     LONG_VALIDATION = 16
+    UPLOAD_DUE = 32
+    UPLOADING = 64
+    NOT_IN_TIER = 128  # the last snapshot
+    NOT_IN_STORE = 256  # the last one that was meant for it
 
 
 class Votes:

@@ -49,3 +49,4 @@ class JobContext:
     trainer_is_impatient: bool = False
     job_has_failed: bool = False
     orphaned: bool = False
+    has_skipped_snapshots: bool = False

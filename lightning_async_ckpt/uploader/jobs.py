@@ -1,23 +1,21 @@
 """The work of one save, removal or link, stage by stage."""
 
-import os
-import shutil
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ..commit import retention
 from ..commit.rendezvous import PeerFailedError, Receipt, Rendezvous
 from ..errors import CheckpointError, CorruptCheckpointError, TransientStoreError, redact
-from ..format.verify import verify_bytes
+from ..format.catalog import taken_at
 from ..storage import urls
 from ..storage.base import Features, Store
 from ..storage.heartbeat import Heartbeat
 from ..storage.local import LocalStore
 from ..storage.retry import Retry
-from ..tiers import local
-from ..tiers.local import Spilled
+from ..tiers.entry import Spilled, erase, lock, unlock
 from . import sources
 from .context import JobContext
 from .messages import Begun, Committed, Consumed, Dropped, Link, Notice, Progress, Released, Remove, Save
@@ -60,7 +58,7 @@ class SaveJob:
     def __init__(self, save: Save, context: JobContext) -> None:
         self._save, self._context, self.url = save, context, save.url
         self._settings = context.shared.settings
-        self._label = f"{save.stamp.save_id}.{save.shard.rank if save.shard else 0}"
+        self._label = f"{save.commit_id or save.stamp.save_id}.{save.shard.rank if save.shard else 0}"
         self.retry = Retry(self._settings.retry_timeout, extend=self._may_keep_trying)
         if save.features:  # the trainer's check has shown that the settings are right
             self.retry = replace(self.retry, shorter={})
@@ -69,10 +67,10 @@ class SaveJob:
             self.ring = sources.Ring(context.arena, save.ring_size, lambda n: context.emit(Consumed(save.op, n)))
         # A URL with a password in it must not be written down.
         spills = context.tier and not (save.spilled or save.receipt or save.failure) and redact(save.url) == save.url
-        self.first_stage = self._stage = Stage.SPILL if spills else Stage.UPLOAD
-        self._receipt = save.receipt
+        self.first_stage = self._stage = Stage.SPILL if spills or not save.for_store else Stage.UPLOAD
+        self._spills, self._receipt = spills, save.receipt
         self._spilled: Spilled | None = None
-        self._lock: int | None = None
+        self._lock = lock(save.spilled) if save.spilled else None
         self._transfers: list[Transfer] = []
         self._stored: list[str] = []
         self._heartbeat: Heartbeat | None = None
@@ -80,9 +78,11 @@ class SaveJob:
         self._size = self._done = 0
         self._started = self._reported = 0.0
 
-    def run(self, stage: Stage) -> Committed | None:
+    def run(self, stage: Stage) -> Committed | Dropped | None:
         self._stage = stage
         self.retry.check()
+        if not self._save.for_store:
+            return self._only_spill()
         return {Stage.SPILL: self._spill, Stage.UPLOAD: self._upload, Stage.COMMIT: self._commit}[stage]()
 
     def trouble(self) -> str | None:
@@ -103,6 +103,17 @@ class SaveJob:
             return sources.in_ring(save.files, self.ring)
         return sources.in_arena(save.files, self._context.arena, save.offsets or ())
 
+    def _only_spill(self) -> Committed | Dropped:
+        save, started = self._save, time.monotonic()
+        if save.failure:
+            raise CheckpointError(save.failure)
+        if self._spills:
+            self._spill()
+        self._unlock()
+        if not (self._spilled or save.spilled):
+            return Dropped(save.op)
+        return Committed(save.op, self._spilled.size if self._spilled else 0, 0, time.monotonic() - started)
+
     def _spill(self) -> None:
         save, tier, contents = self._save, self._context.tier, self._contents()
         assert tier
@@ -110,12 +121,10 @@ class SaveJob:
         try:
             reserved = tier.reserve(self._label, sum(content.size for content in contents))
             if reserved is None:
-                self._notify(
-                    f"{save.url} does not fit in spill_limit or its disk, so it stays in memory until uploaded."
-                )
+                self._could_not_spill("it does not fit in spill_limit or on the disk.")
                 return
             folder, self._lock = reserved
-            entry = Spilled(folder, save.url, save.stamp, {}, save.shard)
+            entry = Spilled(folder, save.url, save.stamp, {}, save.shard, save.origin)
             unthrottled = replace(self._context.shared, throttle=Throttle(None))
             disk = LocalStore().with_retry(self.retry)
             for content in contents:
@@ -127,43 +136,44 @@ class SaveJob:
             entry.write()
         except (OSError, CheckpointError) as error:
             if folder:
-                shutil.rmtree(folder, ignore_errors=True)
+                erase(folder)
             if self.ring and self.ring.position:
                 raise
-            self._notify(f"Could not spill {save.url}, so it stays in memory until it is uploaded: {error}")
+            self._could_not_spill(str(error))
             return
         self._spilled = entry
         self._context.emit(Released(save.op, folder, None))
+
+    def _could_not_spill(self, cause: str) -> None:
+        if self._save.for_store:
+            self._notify(f"Could not spill {self.url}, so it stays in memory until it is uploaded: {cause}")
+        elif not self._context.has_skipped_snapshots:
+            self._context.has_skipped_snapshots = True
+            self._notify(f"Snapshots that are only for the tier are skipped, starting with {self.url}: {cause}")
 
     def _upload(self) -> None:
         save = self._save
         self._started = time.monotonic()
         if save.spilled:
-            self._lock = local.lock(save.spilled)
             self._spilled = Spilled.read(save.spilled) if self._lock is not None else None
             if not (self._spilled or self._receipt):
-                raise CheckpointError(f"its copy in {save.spilled} is gone, or another process is uploading it.")
-        if save.recovered and self._spilled:
-            self._verify(self._spilled)
+                raise CheckpointError(f"its copy in {save.spilled} is gone.")
         store = save.spec.open().with_retry(self.retry)
         for upload in save.abandoned:
             store.abort(upload)
         folder = save.url if save.shard else urls.parent(save.url)
         features = save.features or self._check(store, folder)
         if save.shard:
-            self._rendezvous = Rendezvous(store, features, save.url, save.stamp, save.shard)
+            self._rendezvous = Rendezvous(store, features, save.url, save.stamp, save.shard, save.commit_id)
         if save.failure:
             raise CheckpointError(save.failure)
+        if save.recovered and self._spilled:
+            self._spilled.verify()  # it has lain on a disk since another run, and may replace a good checkpoint
         if self._rendezvous:
             self._upload_shard(store, features, self._rendezvous)
         else:
             self._prepare(store, features, folder, lambda name: save.url)
             self._transfers[0].send()
-
-    def _verify(self, entry: Spilled) -> None:
-        """It has lain on a disk since another run, and may replace a good checkpoint."""
-        for name, expected in entry.files.items():
-            verify_bytes(LocalStore(), entry.path(name), expected, concurrency=4)
 
     def _check(self, store: Store, folder: str) -> Features:
         bucket = (self._save.spec, "/".join(folder.split("/")[:3]))
@@ -206,10 +216,11 @@ class SaveJob:
     def _turn(self) -> Iterator[bool]:
         save = self._save
         with self._context.order.turn(save.op, save.url) as is_newest:
-            if is_newest and save.name_was_free:
-                store = save.spec.open().with_retry(self.retry)
-                if kept := retention.keep_aside(store, save.url, save.stamp.save_id):
-                    self._notify(f"Another job has just saved {save.url} too. Its checkpoint is now {kept}.")
+            store = save.spec.open().with_retry(self.retry)
+            if is_newest and save.recovered:  # another rank or job may have saved there since
+                is_newest = not save.stamp.taken < taken_at(store, save.url, unless=save.stamp.save_id) < math.inf
+            if is_newest and save.name_was_free and (kept := retention.keep_aside(store, save.url, save.stamp.save_id)):
+                self._notify(f"Another job has just saved {save.url} too. Its checkpoint is now {kept}.")
             yield is_newest
 
     def _commit(self) -> Committed:
@@ -226,8 +237,9 @@ class SaveJob:
         if self._spilled:
             self._spilled.mark_uploaded()
         if self._context.tier:
-            with suppress(OSError):
-                self._context.tier.forget(self._save.url, self._save.stamp.taken, self._save.stamp.save_id)
+            self._context.tier.forget(self._save.url, self._save.stamp.taken, self._save.stamp.save_id)
+            if self._spilled and self._spilled.origin:
+                self._context.tier.trim(self._spilled.origin)
         self._unlock()
         return Committed(self._save.op, self._size, sum(transfer.sent for transfer in self._transfers), seconds)
 
@@ -263,7 +275,7 @@ class SaveJob:
 
     def _unlock(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            unlock(self._lock)
             self._lock = None
 
     def clean_up(self, error: Exception) -> str:
@@ -277,9 +289,11 @@ class SaveJob:
             hopeless |= self._rendezvous.withdraw(error, self._stored)
             if self._save.disposable:
                 self._context.to_erase.append(self._rendezvous)
+        if self._spilled and self._spilled.origin:  # the next attempt sees all tiers, and can tell
+            hopeless = isinstance(error, CorruptCheckpointError)
         if self._spilled and hopeless:
             self._spilled.discard()
         self._unlock()
         if self._spilled and not hopeless:
-            return f" It is kept in {self._spilled.folder}, and the next run with this spill_dir uploads it."
+            return f" It is kept in {self._spilled.folder}, and the next run with this spill_dir takes it up."
         return ""

@@ -11,6 +11,7 @@ from ..format.stamp import Stamp
 from ..settings import Settings
 from ..storage.base import Features, Unfinished
 from ..storage.registry import StoreSpec
+from ..tiers.entry import Origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,9 @@ class Save:
     disposable: bool = False  # its path is its alone; abandon it if the trainer goes
     name_was_free: bool = False  # so what lies at its path by now is another job's
     recovered: bool = False  # an earlier job left it in the local tier
+    commit_id: str | None = None  # for a second try at committing it
+    origin: Origin | None = None
+    for_store: bool = True  # if not, it ends in the local tier
     resent: bool = False
     # What an uploader that has since died had reported.
     spilled: str | None = None

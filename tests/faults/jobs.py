@@ -20,37 +20,38 @@ JOBS = {"single": 1, "ddp": 2, "ddp3": 3, "zero3": 2, "fsdp": 2, "fabric": 2, "e
 BATCHES, EPOCHS = 12, 5
 _NAMED = {"single": "auto", "ddp": "ddp", "ddp3": "ddp_find_unused_parameters_true"}
 _STRATEGIES = {"zero3": {"stage": 3}, "fsdp": {"kind": "fsdp", "sharded": True}}
-_OFTEN = {"upload_interval": 0, "overhead": 0.5}
 
 
-def train(name, url, dawdles):
+def train(name, url, dawdles, epochs=EPOCHS, upload_interval=0):
     """A job that `dawdles` leaves a signal the time to arrive, and never gets to its end."""
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
     def begin(batch):
         forks.note(batch=batch)
-        time.sleep(0.04 * dawdles + dawdles * (batch > BATCHES * (EPOCHS - 1)))
+        time.sleep(0.04 * dawdles + dawdles * (batch > BATCHES * (epochs - 1)))
 
     noisy.seed(rank)
+    often = {"upload_interval": upload_interval, "overhead": 0.5}
     samples = noisy.Samples(4 * BATCHES * count, noisy=True)
     loader = (
         DataLoader(samples, 4, sampler=DistributedSampler(samples, count, rank))
         if count > 1
         else noisy.shuffled(len(samples))
     )
-    net = {"fabric": _fabric, "engine": _engine}.get(name, _trainer)(name, url, loader, begin, count)
+    net = {"fabric": _fabric, "engine": _engine}.get(name, _trainer)(name, url, loader, begin, epochs, often)
     forks.note(weights=digest(getattr(parameter, "ds_tensor", parameter) for parameter in net.parameters()))
 
 
-def _trainer(name, url, loader, begin, count):
+def _trainer(name, url, loader, begin, epochs, often):
+    count = int(os.environ["WORLD_SIZE"])
     model, hook = noisy.Noisy(), Hook(on_train_batch_start=lambda trainer: begin(trainer.fit_loop.total_batch_idx))
     L.Trainer(
         strategy=_NAMED.get(name) or make_strategy(_STRATEGIES[name], count),
         devices=count,
-        callbacks=[hook, *([ContinuousCheckpoint(url, **_OFTEN)] if url else [])],
+        callbacks=[hook, *([ContinuousCheckpoint(url, **often)] if url else [])],
         accumulate_grad_batches=1 if name == "single" else 2,
         val_check_interval=5,
-        max_epochs=EPOCHS,
+        max_epochs=epochs,
         logger=False,
         enable_checkpointing=False,
         **QUIET,
@@ -58,8 +59,8 @@ def _trainer(name, url, loader, begin, count):
     return model
 
 
-def _unbroken(loader):
-    for epoch in range(EPOCHS):
+def _unbroken(loader, epochs):
+    for epoch in range(epochs):
         loader.sampler.set_epoch(epoch)
         yield from loader
 
@@ -69,13 +70,13 @@ def _numbered(batches):
     return ((getattr(batches, "batches", None) or next(counter), batch) for batch in batches)
 
 
-def _fabric(name, url, loader, begin, count):
+def _fabric(name, url, loader, begin, epochs, often):
     io, net = AsyncS3CheckpointIO(), noisy.network()
-    fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=count, plugins=[io] if url else None)
+    fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=JOBS[name], plugins=[io] if url else None)
     fabric.launch()
     net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
     state, wrapped = {"net": net, "optimizer": optimizer}, fabric.setup_dataloaders(loader)
-    batches = io.continuous(fabric, state, wrapped, url, epochs=EPOCHS, **_OFTEN) if url else _unbroken(loader)
+    batches = io.continuous(fabric, state, wrapped, url, epochs=epochs, **often) if url else _unbroken(loader, epochs)
     for number, batch in _numbered(batches):
         begin(number)
         fabric.backward(noisy.loss_of(net, batch))
@@ -83,7 +84,7 @@ def _fabric(name, url, loader, begin, count):
     return net
 
 
-def _engine(name, url, loader, begin, count):
+def _engine(name, url, loader, begin, epochs, often):
     import deepspeed
 
     from lightning_async_ckpt.deepspeed import attach
@@ -94,7 +95,7 @@ def _engine(name, url, loader, begin, count):
     config["zero_optimization"], net = {"stage": 2, "reduce_bucket_size": 1e5}, noisy.network()
     engine = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)[0]
     for number, batch in _numbered(
-        attach(engine, url).continuous(loader, epochs=EPOCHS, **_OFTEN) if url else _unbroken(loader)
+        attach(engine, url).continuous(loader, epochs=epochs, **often) if url else _unbroken(loader, epochs)
     ):
         begin(number)
         engine.backward(noisy.loss_of(engine, batch))

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
-from ..._util.units import MIB
 from ...errors import (
     NotFoundError,
     ObjectChangedError,
@@ -17,7 +16,7 @@ from ...errors import (
     UploadLostError,
 )
 from .. import urls
-from ..base import Entry, Features, Part, Reader, Store, Unfinished, Upload, check_small
+from ..base import SMALL_FILE, Entry, Features, Part, Reader, Store, Unfinished, Upload, check_small
 from ..retry import Retry
 from .client import Client, DamagedInTransitError, split
 from .internals import fill
@@ -140,7 +139,7 @@ class S3Store(Store):
         head = self.retry(lambda: self._client.head(url))
         return _S3Reader(self._client, self.retry, url, head["ContentLength"], head["ETag"])
 
-    def get(self, url: str, limit: int = 256 * MIB) -> bytes | None:
+    def get(self, url: str, limit: int = SMALL_FILE) -> bytes | None:
         def fetch() -> bytes:
             reply = self._client.call("GetObject", url)
             with self._client.explained("GetObject", url), closing(reply["Body"]) as body:
