@@ -19,6 +19,7 @@ class Request:
     query: dict
     headers: dict
     size: int
+    reply_size: int = 0
 
 
 @dataclass
@@ -93,6 +94,9 @@ class Proxy:
         self.rule = rule
         return spoiled
 
+    def bytes_read(self, prefix=""):
+        return sum(request.reply_size for request in self.requests if request.key.startswith(prefix))
+
     def bytes_sent(self):
         return sum(request.size for request in self.requests)
 
@@ -163,6 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(fault.status, [("Content-Length", str(len(text)))], text)
         headers.pop("expect", None)
         status, reply_headers, data = self._forward(_flip(body) if fault == CORRUPT_BODY else body, headers)
+        request.reply_size = len(data)
         if fault == LOSE_REPLY:
             return self._reset()
         return self._answer(status, reply_headers, _flip(data) if fault == CORRUPT_REPLY else data)

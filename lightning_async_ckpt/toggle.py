@@ -52,6 +52,15 @@ def lightning_callbacks() -> list[Any]:
     return [Switch(adapters)]
 
 
+def fabric_callbacks() -> list[Any]:
+    """The same entry point of Fabric."""
+    if not _is_on():
+        return []
+    from .lightning.installer import FabricSwitch
+
+    return [FabricSwitch()]
+
+
 def at_startup() -> None:
     """Run by the package's .pth file if a variable is set: a Ray driver builds no Trainer, and has no other hook."""
     from .errors import SettingsError
@@ -60,6 +69,10 @@ def at_startup() -> None:
     with suppress(SettingsError):  # the hook will raise it, where the script can see it
         if _VARIABLE in os.environ and not read_toggle():
             return
+    if _VARIABLE in os.environ:
+        from .unserved import watch_imports
+
+        watch_imports()
     earlier = os.environ.get(_RAY_HOOK)
     if earlier != _OUR_HOOK:
         if earlier:

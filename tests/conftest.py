@@ -5,18 +5,22 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness import LOOPBACK_ONLY, ROOT
+from harness.emulators import emulator
 from harness.proxy import Proxy
 from harness.servers import s3_server
 from lightning_async_ckpt.core import lifecycle
 from tests.support import Bucket
 
-for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "LIGHTNING_ASYNC"))]:
+for name in [
+    name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "FSSPEC_", "LIGHTNING_ASYNC"))
+]:
     del os.environ[name]
 os.environ.update(LOOPBACK_ONLY)
 # A client that forgets its options must meet a closed local port, not Amazon.
 os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull
 )
+os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:1")
 os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
 
 settings.register_profile(
@@ -44,6 +48,18 @@ def minio():
 @pytest.fixture(scope="session")
 def seaweedfs():
     with s3_server("seaweedfs") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gs():
+    with emulator("gs") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def az():
+    with emulator("az") as server:
         yield server
 
 

@@ -24,9 +24,9 @@ class Plain(Model):
 MODULES = {
     "": "AsyncS3CheckpointIO Capture CheckpointError ContinuousCheckpoint CorruptCheckpointError Ownership Regions "
     "Saver Settings Shard Ticket new_run_id",
-    ".ray": "RayAsyncReportCallback",
+    ".ray": "RayAsyncReportCallback load_module",
     ".deepspeed": "EngineCheckpoints attach",
-    ".toggle": "at_startup lightning_callbacks ray_runtime_env",
+    ".toggle": "at_startup fabric_callbacks lightning_callbacks ray_runtime_env",
     ".errors": "CancelledError CheckpointError CorruptCheckpointError NoCheckpointError NotFoundError "
     "ObjectChangedError RequestRejectedError SettingsError StoreError TransientStoreError UploadLostError "
     "WaitTimeoutError redact",
@@ -43,6 +43,7 @@ METHODS = {
         "wait": "timeout progress",
         "finish": "interrupted quiet progress",
         "join_run": "run_id",
+        "add_hook": "hook",
         "latest_op": "url",
         **dict.fromkeys(("check", "remove", "recover", "settle", "disposable"), "place"),
         **dict.fromkeys(("fence", "pending", "poll", "close", "impatient", "unchanged_state", "uploader_pids"), ""),
@@ -52,6 +53,7 @@ METHODS = {
         "save_checkpoint": "checkpoint path storage_options",
         "load_checkpoint": "path map_location weights_only",
         "save_consolidated": "trainer path",
+        "load_module": "module_class place",
         "submit": "path start step",
         "overlapped": "overlap",
         "wait": "timeout",

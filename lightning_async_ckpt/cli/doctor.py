@@ -23,10 +23,10 @@ from ..storage.access import Access
 from ..storage.base import Features, Store
 from ..storage.retry import Retry
 from ..uploader import direct, sources
-from .output import FOUND_PROBLEM, OK, Result, progress_bar, table
+from .output import FOUND_PROBLEM, OK, Result, in_own_terms, progress_bar, table
 
 _PACKAGE = "lightning-async-ckpt"
-_SHOWN = ("lightning", "torch", "fsspec", "s3fs", "deepspeed", "ray")
+_SHOWN = ("lightning", "torch", "fsspec", "s3fs", "gcsfs", "adlfs", "deepspeed", "ray")
 _SINGLE_PROBE, _LARGEST_PROBE = 5 * MIB, 320 * MIB
 
 
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> Result:
         findings.append(Finding("link", "ok", ", ".join(shown)))
         findings += _advice(settings, speeds, memory, arguments.checkpoint_size)
     except CheckpointError as error:
-        findings.append(Finding(stage, "error", str(error)))
+        findings.append(Finding(stage, "error", in_own_terms(error)))
     data = {"findings": [asdict(found) for found in findings], "bytes_per_second": speeds, "memory": memory}
     text = table([(found.status, found.check, found.detail) for found in findings])
     return Result(data, text, FOUND_PROBLEM if any(found.status == "error" for found in findings) else OK)

@@ -10,9 +10,8 @@ import torch
 
 from .._util.units import MIB, format_size
 from ..core.saver import Saver
-from ..deepspeed.consolidate import consolidate
 from ..errors import CheckpointError
-from ..format import catalog
+from ..export import weights as reading
 from ..settings import Settings
 from ..storage import urls
 from ..uploader import direct, sources
@@ -24,17 +23,23 @@ _STREAMING_BUDGET = 128 * MIB
 
 def run(arguments: Namespace) -> Result:
     store, url = open_target(arguments.url)
-    found = catalog.find_deepspeed(store, url, arguments.tag)
+    found = reading.find(store, url, arguments.tag)
     with Saver(replace(Settings.read(), memory_budget=_STREAMING_BUDGET, on_error="raise", reuse=False)) as saver:
         output = saver.access.locate(arguments.output)
-        if output == url or urls.is_inside(output, found.folder or url) or saver.store(output).children(output):
+        if (
+            output in (url, found.url)
+            or urls.is_inside(output, found.folder or found.url)
+            or saver.store(output).children(output)
+        ):
             raise CheckpointError(f"{output} is a folder, or inside the checkpoint. Name a file outside it.")
-        is_safetensors = output.endswith(".safetensors")
+        is_safetensors = output.lower().endswith(".safetensors")
         if is_safetensors:
             _require_safetensors()
         saver.check(urls.parent(output))
         with progress_bar("Reading weights", 0) as bar:
-            weights, client_state = consolidate(store, found, getattr(torch, arguments.dtype), bar.update)
+            dtype = arguments.dtype and getattr(torch, arguments.dtype)
+            wanted = reading.Wanted(dtype, arguments.key, arguments.strip_prefix, not is_safetensors, tick=bar.update)
+            weights, client_state = reading.read(store, found, wanted)
         if is_safetensors:
             _save_safetensors(saver, weights, output)
         else:
@@ -43,7 +48,10 @@ def run(arguments: Namespace) -> Result:
             saver.wait(progress=True)
         written = saver.store(output).stat(output)
     size = written.size if written else 0
-    data = {"url": output, "size": size, "tensors": len(weights), "dtype": arguments.dtype}
+    floats = (
+        value.dtype for value in weights.values() if isinstance(value, torch.Tensor) and value.is_floating_point()
+    )
+    data = {"url": output, "size": size, "tensors": len(weights), "dtype": str(next(floats, "")).removeprefix("torch.")}
     return Result(data, f"Wrote {len(weights)} tensors to {output} ({format_size(size)}).")
 
 
@@ -59,9 +67,12 @@ def _save_safetensors(saver: Saver, weights: dict[str, Any], url: str) -> None:
 
     if other := next((name for name, value in weights.items() if not isinstance(value, torch.Tensor)), None):
         raise CheckpointError(f"{other} is not a tensor, so safetensors cannot hold it. Export a .ckpt file.")
-    first_names = {id(tensor): name for name, tensor in reversed(weights.items())}
-    # The format has no tied tensors.
-    untied = {name: tensor if first_names[id(tensor)] == name else tensor.clone() for name, tensor in weights.items()}
+    first_names = {tensor.untyped_storage().data_ptr(): name for name, tensor in reversed(weights.items())}
+    # The format has no tensors that share memory.
+    untied = {
+        name: (tensor if first_names[tensor.untyped_storage().data_ptr()] == name else tensor.clone()).contiguous()
+        for name, tensor in weights.items()
+    }
     with tempfile.TemporaryDirectory(prefix="async-ckpt-") as scratch:
         path = os.path.join(scratch, "weights")
         save_file(untied, path, metadata={"format": "pt"})

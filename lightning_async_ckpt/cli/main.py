@@ -5,14 +5,14 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from .._util.units import parse_duration, parse_size
 from ..errors import CheckpointError, CorruptCheckpointError, redact
-from .output import COULD_NOT_RUN, FOUND_PROBLEM, Result
+from .output import COULD_NOT_RUN, FOUND_PROBLEM, Result, in_own_terms
 
-_EPILOG = """Credentials come from the AWS_* variables, a profile, or fsspec's configuration.
+_EPILOG = """Credentials come from each cloud's variables, an AWS profile, or fsspec's configuration.
 Exit status: 0 for success, 1 if a checkpoint or the store has a problem, 2 if the command could not run."""
 _INTERRUPTED = 130
 _MODULES = {"bench": ".bench.command"}
@@ -28,10 +28,19 @@ def _argument(parse: Callable[[str], Any], example: str) -> Callable[[str], Any]
     return checked
 
 
+class _Version(argparse.Action):
+    """Only if asked: a copy that is not installed has no version."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *arguments: Any) -> None:
+        print(parser.prog, metadata.version(parser.prog))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-async-ckpt", description="Look after stored checkpoints.", epilog=_EPILOG
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     size = _argument(parse_size, "512MiB")
 
@@ -47,9 +56,15 @@ def _parser() -> argparse.ArgumentParser:
     command("ls", "List checkpoints with their step, size, age and state.", f"{below}, or a spill_dir")
     command("verify", "Read checkpoints and check their checksums.", below)
 
-    export = command("export", "Make one file of full weights from a DeepSpeed checkpoint.", "a sharded checkpoint")
+    export = command(
+        "export", "Make one file of full weights from a checkpoint.", "a checkpoint of any kind, or a path from Ray"
+    )
     export.add_argument("output", help="a path or URL; one that ends in .safetensors gets that format")
-    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default, the stored one")
+    export.add_argument(
+        "--strip-prefix", default="", metavar="PREFIX", help="keep only the weights below it, without it"
+    )
+    export.add_argument("--key", help="of the model in the checkpoint's dictionary, where there are several")
     export.add_argument("--tag", help="a DeepSpeed tag, instead of the one that `latest` names")
 
     gc = command("gc", "Find abandoned uploads and uncommitted leftovers.", "a folder to search, or a spill_dir")
@@ -78,9 +93,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments
         )
     except CheckpointError as error:
-        print(f"lightning-async-ckpt {arguments.command}: {error}", file=sys.stderr)
+        print(f"lightning-async-ckpt {arguments.command}: {in_own_terms(error)}", file=sys.stderr)
         if arguments.json:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps({"error": in_own_terms(error)}))
         return FOUND_PROBLEM if isinstance(error, CorruptCheckpointError) else COULD_NOT_RUN
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -1,5 +1,6 @@
 """What a command returns, and how it is shown."""
 
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,21 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..settings import VARIABLE, Settings
+
 OK, FOUND_PROBLEM, COULD_NOT_RUN = 0, 1, 2
+_OWN_TERMS = {name: f"{VARIABLE}_{name.upper()}" for name in Settings.__dataclass_fields__ if "_" in name}
+_OWN_TERMS |= {
+    "storage_options": "fsspec's configuration",
+    "endpoint_url": "--endpoint-url",
+    "the profile": "--profile",
+}
+_TERM = re.compile(rf"(?<= )({'|'.join(_OWN_TERMS)})(?=[ ,]|\.(?: |$))")
+
+
+def in_own_terms(error: Exception) -> str:
+    """The library's messages name its keywords, which a command line does not have."""
+    return _TERM.sub(lambda match: _OWN_TERMS[match[0]], str(error))
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,6 +76,7 @@ class Rendezvous:
         self._store, self._features, self._url, self._stamp, self._shard = store, features, url, stamp, shard
         self._style = styles.STYLES[shard.style]
         self.awaited: str | None = None  # whom it waits for just now
+        self.total_size = 0  # once rank 0 has every receipt
         self._room = urls.join(url, urls.BOOKKEEPING, self._id)
         self._claim = urls.join(url, urls.BOOKKEEPING, f"claim-{shard.tag}")
         self._receipt = urls.join(self._room, f"{RECEIPT}{shard.rank}")
@@ -131,6 +132,7 @@ class Rendezvous:
             manifest.check_present(folder, store.walk(folder))
             if shard.move_pointer:
                 content = self._style.pointer_to(own.folder, [receipt.index for receipt in receipts])
+        self.total_size = sum(file.size for file in manifest.files.values())
         with turn() as is_newest:
             previous = None
             if not is_newest:
@@ -179,7 +181,7 @@ class Rendezvous:
         self.awaited = "rank 0's commit"
         first_pause = 0.02 + self._shard.world_size / 256
         for _ in patience.polls(first_pause, self._follower_pause):
-            waiting = self._store.stat(self._receipt)
+            waiting = self._store.exists(self._receipt)
             self._raise_if_failed()
             if not waiting:
                 return

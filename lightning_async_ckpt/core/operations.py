@@ -3,7 +3,7 @@
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -26,8 +26,9 @@ from . import lifecycle
 from .channel import Channel
 from .ledger import Ledger, Removal
 from .options import SaveOptions
+from .progress import Display, await_all
 from .ticket import Ticket
-from .tickets import Tickets, await_all
+from .tickets import Tickets
 
 _OPS = itertools.count(1)  # for the whole process, since an uploader may serve one saver after another
 
@@ -41,6 +42,8 @@ class Operations:
         self._settings, self._access, self._features = settings, access, features
         self.sharers = 1  # the processes on this node that save, and so share its memory
         self.hosting: Hosting = "child"
+        self.display: Display = "bar"  # of a wait that shows its progress
+        self.hooks: dict[object, Callable[[Ticket], object]] = {}  # by who has added them
         self.channel: Channel | None = None
         self.ledger, self.tickets = Ledger(_OPS), Tickets()
         self.last_write: Ticket | None = None
@@ -174,6 +177,7 @@ class Operations:
             while ticket.callbacks:
                 ticket.callbacks.pop(0)(ticket)
             self._send_removals()
+            self._run_hooks(ticket)
             if ticket.error and (first_error or ticket.recovered or self._settings.on_error == "warn"):
                 log.warning("%s", ticket.error)
             elif ticket.error:
@@ -181,6 +185,11 @@ class Operations:
         if first_error:
             self.ledger.forgive()
             raise first_error
+
+    def _run_hooks(self, ticket: Ticket) -> None:
+        if ticket.action == "save" and ticket.for_store and ticket.state != "dropped":
+            for hook in list(self.hooks.values()):
+                hook(ticket)
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
@@ -199,7 +208,7 @@ class Operations:
         if tickets:
             with self.impatient():
                 self.fence()
-                await_all(tickets, timeout, progress)
+                await_all(tickets, timeout, self.display if progress else "nothing")
 
     def wait(self, timeout: float | None, progress: bool) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -224,5 +233,6 @@ class Operations:
         for ticket in self.tickets.take_ended() if abandoned else ():
             if ticket.error:
                 log.error("%s", ticket.error)
+            self._run_hooks(ticket)
         # Nothing tells the next uploader which of these writes failed.
         self.ledger, self._held_removals = Ledger(_OPS), {}

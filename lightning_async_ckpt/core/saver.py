@@ -1,7 +1,7 @@
 """The framework-free face of the core: save, load, remove, wait."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -51,15 +51,23 @@ class Saver:
         self._disposable: str | None = None
         if settings.url:
             self.access.locate(settings.url)  # a mistyped one is refused now
-        self._reset()
+        self.operations = Operations(settings, self.access, self.features)
         show_log()
         lifecycle.follow(self)
 
     def _reset(self) -> None:
-        self.operations = Operations(self.settings, self.access, self.features)
+        hooks, self.operations = self.operations.hooks, Operations(self.settings, self.access, self.features)
+        self.operations.hooks = hooks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Saver, (self.settings,)
+        return Saver, (self.settings,), {"hooks": self._own_hooks()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for hook in state["hooks"]:
+            self.add_hook(hook)
+
+    def _own_hooks(self) -> list[Callable[[Ticket], object]]:
+        return [hook for adder, hook in self.operations.hooks.items() if adder is hook]
 
     def save(
         self,
@@ -123,7 +131,7 @@ class Saver:
                 raise CheckpointError(
                     found.problem
                     or f"{url} is a sharded checkpoint. Load it with the strategy that saved it, or make one file of "
-                    "a DeepSpeed checkpoint with `lightning-async-ckpt export`."
+                    "it with `lightning-async-ckpt export`."
                 ) from None
             raise
 
@@ -165,6 +173,10 @@ class Saver:
                 continue
             log.info("Uploading %s, which an earlier run left in %s.", entry.url, entry.folder)
             self.operations.upload(entry)
+
+    def add_hook(self, hook: Callable[[Ticket], object]) -> None:
+        """Call `hook` with the ticket of each save that commits or fails, on this thread, ahead of any error."""
+        self.operations.hooks[hook] = hook
 
     def join_run(self, run_id: str) -> None:
         """Before sharded saves, every rank passes the same `new_run_id()`, which no earlier attempt has used."""

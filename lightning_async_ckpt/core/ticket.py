@@ -1,6 +1,7 @@
 """The caller's handle on one save, removal or link."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -31,6 +32,9 @@ class Ticket:
     for_store: bool = True  # if not, "committed" means that it is in the local tier
     spilled: str | None = None  # its folder in the local tier
     released: threading.Event = field(default_factory=threading.Event, repr=False)  # it needs no shared memory now
+    total_size: int = 0  # of all ranks' files, which only rank 0 learns
+    started_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
 
     def wait(self, timeout: float | None = None) -> None:
         """Return once it has ended. Raises CheckpointError if it failed."""
@@ -44,8 +48,10 @@ class Ticket:
         return self.size / max(self.seconds, 1e-9)
 
     def summary(self) -> str:
-        reused = f", {format_size(self.sent)} sent" if 0 < self.sent < 0.99 * self.size else ""
+        size = max(self.size, self.total_size)
+        share = f" of this rank's {format_size(self.size)}" if size > self.size else ""
+        reused = f", {format_size(self.sent)}{share} sent" if 0 < self.sent < 0.99 * self.size else ""
         return redact(
-            f"Committed {self.url}: {format_size(self.size)}{reused}, paused {self.pause * 1000:.0f} ms, "
-            f"uploaded in {self.seconds:.1f} s ({format_size(self.speed)}/s)"
+            f"Committed {self.url}: {format_size(size)}{reused}, paused {self.pause * 1000:.0f} ms, "
+            f"uploaded in {self.seconds:.1f} s ({format_size(size / max(self.seconds, 1e-9))}/s)"
         )

@@ -2,13 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-from tqdm.auto import tqdm
-
-from .._util.reporting import log, waiting_for
+from .._util.reporting import log
 from .._util.units import format_duration
-from ..errors import CheckpointError, WaitTimeoutError, redact
+from ..errors import CheckpointError, redact
 from ..uploader import messages
 from .ticket import Ticket
 
@@ -19,13 +17,20 @@ class Tickets:
         self._ended: deque[Ticket] = deque()
         self._last_committed: str | None = None
         self._committed_at: float | None = None
+        self._first_save_at: float | None = None
 
     def __bool__(self) -> bool:
         """Whether any is pending, or has ended and not been taken."""
         return bool(self._pending or self._ended)
 
+    def __contains__(self, ticket: Ticket) -> bool:
+        """Whether its callbacks are still to be run."""
+        return ticket.op in self._pending or ticket in self._ended.copy()
+
     def add(self, ticket: Ticket) -> None:
         self._pending[ticket.op] = ticket
+        if ticket.action == "save":
+            self._first_save_at = self._first_save_at or time.monotonic()
 
     def pending(self) -> list[Ticket]:
         return list(self._pending.values())
@@ -63,12 +68,14 @@ class Tickets:
                 ticket.state = "failed"
             case messages.Committed():
                 ticket.size = ticket.done = event.size
+                ticket.total_size = max(event.size, event.total_size)
                 ticket.sent, ticket.seconds, ticket.state = event.sent, event.seconds, "committed"
                 if ticket.action == "save" and ticket.for_store:
                     self._last_committed, self._committed_at = ticket.url, time.monotonic()
                     if ticket.rank == 0:
                         log.info("%s", ticket.summary())
         if ticket.state != "pending":
+            ticket.ended_at = time.time()
             self._ended.append(ticket)
             self._pending.pop(event.op, None)
             ticket.released.set()
@@ -80,44 +87,16 @@ class Tickets:
         else:
             log.warning("Checkpoints are no longer stuck, after %.0f s. %s", stall.seconds, self.status())
 
+    def figures(self) -> dict[str, float]:
+        """Until the first commit, its age counts from the first save. Before that there are none."""
+        if (since := self._committed_at or self._first_save_at) is None:
+            return {}
+        return {"pending": self._pending_saves(), "last_commit_age_s": time.monotonic() - since}
+
+    def _pending_saves(self) -> int:
+        return sum(ticket.action == "save" and ticket.for_store for ticket in self.pending())
+
     def status(self) -> str:
-        saves = sum(ticket.action == "save" for ticket in self.pending())
+        saves = self._pending_saves()
         age = self._committed_at and format_duration(time.monotonic() - self._committed_at)
         return f"Saves pending: {saves}. Last commit: {f'{age} ago' if age else 'none in this run'}."
-
-
-def await_all(tickets: Sequence[Ticket], timeout: float | None, progress: bool) -> None:
-    """Raises WaitTimeoutError."""
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
-
-    def is_over(seconds: float) -> bool:
-        waiting = next((ticket for ticket in tickets if not ticket.ended.is_set()), None)
-        left = deadline - time.monotonic()
-        if waiting and not waiting.ended.wait(min(seconds, left)) and left <= seconds:
-            raise WaitTimeoutError(f"{waiting.url} was not committed in time. Its upload goes on.")
-        return waiting is None
-
-    wait_with_bar(tickets, is_over, progress)
-
-
-def wait_with_bar(tickets: Sequence[Ticket], is_over: Callable[[float], bool], visible: bool) -> None:
-    """Call `is_over`, which may block for the seconds that it is given, until it is true."""
-    saves = [ticket for ticket in tickets if ticket.action == "save"]
-    started, total = time.monotonic(), sum(ticket.size for ticket in saves)
-    bar = None
-
-    def describe() -> str:
-        return next((f"{t.url} to be committed" for t in tickets if not t.ended.is_set()), "other ranks' checkpoints")
-
-    try:
-        with waiting_for(describe):
-            while not is_over(0.2):
-                if bar is None and visible and saves and time.monotonic() - started > 0.5:
-                    bar = tqdm(desc="Uploading checkpoints", total=total, unit="B", unit_scale=True, unit_divisor=1024)
-                if bar is not None:
-                    bar.update(min(total, sum(min(ticket.done, ticket.size) for ticket in saves)) - bar.n)
-        if bar is not None:
-            bar.update(min(total, sum(ticket.size for ticket in saves if ticket.state == "committed")) - bar.n)
-    finally:
-        if bar is not None:
-            bar.close()

@@ -10,7 +10,17 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from torch.distributed.checkpoint import CheckpointException, LoadPlan, LoadPlanner, Metadata, ReadItem, StorageReader
+import torch
+from torch.distributed.checkpoint import (
+    CheckpointException,
+    DefaultLoadPlanner,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    ReadItem,
+    StorageReader,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
@@ -98,6 +108,18 @@ class StoreReader(StorageReader):
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def read_whole(self, keys: list[str], dtype: torch.dtype | None) -> dict[str, Any]:
+        """In a process that stands alone: the values of these flat keys, with floating-point tensors as `dtype`."""
+        values: dict[str, Any] = dict.fromkeys(keys)
+        for key in keys:
+            if isinstance(stored := self._metadata.state_dict_metadata[key], TensorStorageMetadata):
+                own = stored.properties.dtype
+                values[key] = torch.empty(stored.size, dtype=dtype if dtype and own.is_floating_point else own)
+        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner(values, self._metadata, is_coordinator=True)
+        self.read_data(planner.create_local_plan(), planner)
+        return values
 
     def _open(self, name: str) -> Reader:
         url = urls.join(self._checkpoint.url, name)

@@ -1,9 +1,8 @@
 """Put a stored ZeRO checkpoint's weights together, reading no optimizer state. It works without DeepSpeed."""
 
-import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from itertools import chain
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from ..errors import CheckpointError, CorruptCheckpointError
 from ..format.catalog import Checkpoint
-from ..restore.lazy import LazyArchive
+from ..restore.lazy import Absent, LazyArchive, TolerantUnpickler
 from ..storage import urls
 from ..storage.base import Store
 
@@ -26,22 +25,10 @@ _ENGINE_KEYS = frozenset(
 Slot = torch.Tensor | int
 
 
-class _Unneeded:
-    """Stands for one of DeepSpeed's own objects. None of them holds a weight."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-    def __reduce__(self) -> Any:
-        raise pickle.PicklingError("it was never loaded")
-
-
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(TolerantUnpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _Unneeded if module.startswith("deepspeed.") else super().find_class(module, name)
+        # None of DeepSpeed's own objects holds a weight.
+        return Absent if module.startswith("deepspeed.") else super().find_class(module, name)
 
 
 def consolidate(
@@ -66,18 +53,11 @@ def consolidate(
 
         models, optimizers = open_all("_model_states.pt"), open_all("_optim_states.pt")
         try:
-            return _Assembly(models, optimizers, dtype).weights(), _client_state(models[0])
+            return _Assembly(models, optimizers, dtype).weights(), models[0].fill_keys(
+                models[0].state.keys() - _ENGINE_KEYS
+            )
         except (KeyError, IndexError, ValueError) as error:
             raise CorruptCheckpointError(f"{found.folder} is not a whole ZeRO checkpoint: {error!r}.") from None
-
-
-def _client_state(model: LazyArchive) -> dict[str, Any]:
-    kept = {}
-    for key, value in model.state.items():
-        if key not in _ENGINE_KEYS:
-            with suppress(pickle.PicklingError):
-                kept[key] = model.fill(value)
-    return kept
 
 
 def _pour(pieces: Iterable[torch.Tensor], slots: Iterable[Slot]) -> None:

@@ -1,12 +1,9 @@
 """The callback that tells the training run what the Trainer is doing."""
 
-from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 
-from .._util.units import MIB
-from ..core.ticket import Ticket
 from ..training.ranks import Ranks
 from ..training.run import TrainingRun
 from ..training.state import TrainingState
@@ -14,6 +11,7 @@ from .checkpoint_io import plugin_of, run_of
 from .classes import is_a, mix_in, unmix
 from .destination import redirect_folders
 from .model_checkpoint import ModelCheckpointMixin
+from .reports import log_figures, report_to_trainer
 from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
 
 
@@ -24,13 +22,15 @@ class AsyncCheckpointCompanion(Callback):
         io = plugin_of(trainer)
         if io is None:
             return
+        report_to_trainer(io.saver, trainer)
+        bar = trainer.progress_bar_callback
+        io.saver.operations.display = "bar" if bar and getattr(bar, "is_enabled", True) else "lines"
         for callback in trainer.callbacks:
             if is_a(callback, "ModelCheckpoint"):
                 mix_in(callback, ModelCheckpointMixin)
         saves = stage == "fit" and not trainer.fast_dev_run
         if stage == "fit":
             io.fit = run = TrainingRun(io.saver, Ranks.current(trainer.world_size), _training_state(trainer))
-            run.on_save_ended.append(partial(_log_figures, trainer))
             places = [callback.dirpath for callback in trainer.callbacks if is_a(callback, "OnExceptionCheckpoint")]
             for place in filter(None, [io.saver.settings.url, *places] if saves else ()):
                 run.prepare(io.saver.access.locate(place))
@@ -46,7 +46,9 @@ class AsyncCheckpointCompanion(Callback):
 
     def on_train_batch_end(self, trainer: Any, *arguments: Any) -> None:
         if (run := run_of(trainer)) and not trainer.fast_dev_run:
-            run.step(trainer.global_step)
+            step, every = trainer.global_step, trainer.log_every_n_steps
+            if run.step(step) and every and step % every == 0 and trainer.is_global_zero:
+                log_figures(run.saver, trainer.loggers, step)
 
     def on_validation_batch_end(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         if run := run_of(trainer):
@@ -105,10 +107,3 @@ def _training_state(trainer: Any) -> TrainingState:
     weights_only = checkpointers and all(getattr(callback, "save_weights_only", False) for callback in checkpointers)
     modules, optimizers = lambda: [trainer.lightning_module], lambda: trainer.optimizers
     return TrainingState(modules, optimizers, trainer.strategy.root_device, saves_optimizers=not weights_only)
-
-
-def _log_figures(trainer: Any, ticket: Ticket) -> None:
-    if ticket.state == "committed" and trainer.is_global_zero:
-        figures = {"size_mib": ticket.size / MIB, "pause_s": ticket.pause, "upload_mib_per_s": ticket.speed / MIB}
-        for logger in trainer.loggers:
-            logger.log_metrics({f"checkpoint/{name}": value for name, value in figures.items()}, step=ticket.step)

@@ -40,7 +40,7 @@ def _on_filesystem(io: PluginBase, named: str) -> str | None:
     path = urls.relative(named, here)
     bucket = access.on_filesystem(path.partition("/")[0])
     try:
-        is_there = access.filesystem(bucket).exists(path.partition("/")[0])
+        is_there = access.filesystem(bucket).exists(bucket.partition("://")[2])
     except (OSError, CheckpointError):
         is_there = False
     if is_there and not (os.path.isdir(named) and os.listdir(named)):

@@ -10,7 +10,7 @@ from .._util.patching import shadowed
 from .._util.reporting import log, show_log
 from ..core.ticket import Ticket
 from ..errors import CheckpointError, redact
-from ..settings import NEED_THE_VARIABLE, VARIABLE, read_toggle
+from ..settings import CONTINUOUS, NEED_THE_VARIABLE, VARIABLE, read_continuous, read_toggle
 from ..training.position import KEY
 from . import patches
 from .checkpoint_io import plugin_of
@@ -108,3 +108,25 @@ class Switch(Installer):
             changes += adapt(io, callbacks)
         if trainer.is_global_zero:
             log.info("%s is on: %s.", VARIABLE, redact("; ".join(changes)))
+
+
+class FabricSwitch:
+    """Added to every Fabric by the entry point, while the variable is set."""
+
+    def __init__(self) -> None:
+        patches.let_fabric_meet_its_callbacks()
+
+    def _install_in_fabric(self, fabric: Any) -> None:
+        show_log()
+        if current := patches.checkpoint_io_of(fabric):
+            if not plugin_of(fabric):
+                log.warning("%s is set, but this Fabric has its own %s, which stays.", VARIABLE, type(current).__name__)
+            return
+        io = AsyncS3CheckpointIO()
+        io.toggled, url = True, io.saver.settings.url
+        patches.give_to_fabric(fabric, io)
+        local = f"local saves are waited for, and then copied to {url}" if url else "local saves are waited for"
+        if int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))) == 0:
+            log.info("%s is on: Fabric saves to URLs in the background; %s.", VARIABLE, redact(local))
+            if read_continuous():
+                log.warning("%s has no effect on a loop of your own. Train on `io.continuous(...)`.", CONTINUOUS)

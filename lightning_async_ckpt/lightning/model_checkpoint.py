@@ -18,6 +18,7 @@ from .checkpoint_io import PluginBase, plugin_of, run_of
 from .classes import Mixin, implements, is_a, is_library
 from .destination import destination
 from .last import author_of, depth_of, last_files
+from .reports import refer_to_checkpoints
 
 
 class ModelCheckpointMixin(Mixin):
@@ -190,10 +191,11 @@ def _notify_on_commit(run: TrainingRun, ticket: Ticket | None, callback: Any, lo
         try:
             for logger in loggers if ended is None or ended.state == "committed" else ():
                 logger.after_save_checkpoint(as_it_was)
+                refer_to_checkpoints(logger, as_it_was)
         finally:
             operations.release(hold)
 
-    if ticket and ticket.callbacks:
+    if ticket and ticket in run.saver.operations.tickets:
         ticket.callbacks.append(notify)
     else:
         notify(ticket)

@@ -1,7 +1,7 @@
 """The `CheckpointIO` that users create."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ..errors import SettingsError
 from ..settings import Defer, Place, Settings, Size, keywords_among
@@ -9,8 +9,11 @@ from ..training.loop import ContinuousBatches
 from ..training.schedule import DEFAULT, Policy
 from . import patches, trainer
 from .checkpoint_io import PluginBase, plugin_of
-from .classes import is_a, mix_in
+from .classes import mix_in
 from .fabric import FabricMixin
+from .modules import load_module
+
+T = TypeVar("T")
 
 
 class AsyncS3CheckpointIO(PluginBase):
@@ -64,12 +67,17 @@ class AsyncS3CheckpointIO(PluginBase):
     ) -> ContinuousBatches:
         """`ContinuousCheckpoint` for Fabric: train on the batches of the result. `state` is as for `fabric.save`."""
         policy = Policy(overhead, upload_interval, keep, keep_every)
-        if plugin_of(fabric) is not self or is_a(fabric.strategy, "DeepSpeedStrategy"):
-            raise SettingsError("This needs Fabric(plugins=[io]), with a strategy that saves through a CheckpointIO.")
+        if plugin_of(fabric) is not self:
+            raise SettingsError("This needs the Fabric that has this plugin: Fabric(plugins=[io]).")
         batches: ContinuousBatches = fabric._continuous(
             state, loader, place=dirpath, policy=policy, epochs=epochs, batches_per_step=batches_per_step
         )
         return batches
+
+    def load_module(self, module_class: type[T], place: Place, **keywords: Any) -> T:
+        """`module_class.load_from_checkpoint`, for a checkpoint of any kind, with this plugin's credentials."""
+        url = self.locate_for_loading(place)
+        return load_module(module_class, self.saver.store(url), url, **keywords)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -85,3 +93,6 @@ class AsyncS3CheckpointIO(PluginBase):
 def _install() -> None:
     patches.install()
     patches.accept_as_plugin(AsyncS3CheckpointIO)
+
+
+patches.defer_filesystems()  # a ModelCheckpoint is often made before the plugin

@@ -8,7 +8,7 @@ from ..errors import SettingsError
 from ..settings import Place
 from . import urls
 from .base import Store
-from .filesystems import as_fsspec, schemes_of, unwrap
+from .filesystems import as_fsspec, same_store, schemes_of, unwrap
 from .registry import StoreSpec, as_url, backend_of, canonical
 
 
@@ -17,7 +17,7 @@ class Access:
 
     def __init__(self, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None) -> None:
         self._options = dict(storage_options or {})
-        self._filesystem = unwrap(filesystem)
+        self._filesystem, self._root = unwrap(filesystem)
         self._schemes = schemes_of(self._filesystem)
         self._mounts: dict[str, Access] = {}
 
@@ -33,16 +33,20 @@ class Access:
     def locate(self, place: Place) -> str:
         """The canonical URL of `place`. A relative path lies on the given filesystem; an absolute one is local."""
         text = os.fspath(place)
+        if self._root and urls.scheme(text) in ("subtree", "dir"):  # the wrapper's own
+            return self.on_filesystem(text.partition("://")[2])
         if as_url(text) or os.path.isabs(text):
             return canonical(text)
         for folder, other in self._mounts.items():  # whose owner writes its paths without a scheme
-            if "/" in text and text.partition("/")[0] == folder.split("/")[2]:
+            own = folder.partition("://")[2].removeprefix(other._root)
+            if "/" in text and text.partition("/")[0] == own.partition("/")[0]:
                 return other.on_filesystem(text)
         return self.on_filesystem(text)
 
     def on_filesystem(self, path: str) -> str:
         """The canonical URL of a path that is known to lie on the given filesystem."""
-        return canonical(f"{self._schemes[0]}://{path}" if self._schemes and not urls.scheme(path) else path)
+        is_bare = self._schemes and not urls.scheme(path)
+        return canonical(f"{self._schemes[0]}://{self._root}{path}" if is_bare else path)
 
     def filesystem(self, url: str) -> Any:
         """An fsspec filesystem for `url`, for code that wants one."""
@@ -53,7 +57,7 @@ class Access:
 
         scheme, has_options = urls.scheme(url), self._options or self._filesystem is not None
         for folder, other in reversed(self._mounts.items()):
-            if urls.is_within(url, folder) or (urls.scheme(folder) == scheme and not has_options):
+            if urls.is_within(url, folder) or (urls.scheme(folder) in same_store(scheme) and not has_options):
                 return other._native(url)
         if scheme in self._schemes:
             return self._filesystem
@@ -61,6 +65,8 @@ class Access:
             return fsspec.filesystem("file")
         try:
             return backend_of(url).filesystem(url, self._options)
+        except SettingsError:
+            raise
         except (ImportError, KeyError, TypeError, ValueError) as error:
             raise SettingsError(f"Cannot open {url}: {error}. Check the URL's scheme and storage_options.") from None
 

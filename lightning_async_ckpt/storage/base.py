@@ -92,7 +92,14 @@ class Upload(ABC):
         """Raises UploadLostError if the store has forgotten the upload."""
 
     def copy(self, part: Part, source: StoredRange) -> bool:
-        """Fill the part on the server. False if the caller must `write` it instead."""
+        """Fill the part on the server, and check it. False if the caller must `write` it instead.
+
+        A part without views cannot be checked, so `is_copy_of` must vouch for all of them.
+        """
+        return False
+
+    def is_copy_of(self, version: str) -> bool:
+        """Whether the parts so far are provably that version of a stored file."""
         return False
 
     @abstractmethod
@@ -124,6 +131,10 @@ class Store(ABC):
     @abstractmethod
     def stat(self, url: str) -> Entry | None:
         """None unless `url` is a file."""
+
+    def exists(self, url: str) -> bool:
+        """For polling: no cache answers it."""
+        return self.stat(url) is not None
 
     @abstractmethod
     def children(self, folder: str) -> list[Entry]:
@@ -194,6 +205,7 @@ class Backend(ABC):
     kind: str
     schemes: tuple[str, ...] = ()
     crosses_processes = True  # if not, its uploader runs in a thread
+    connects_at_once = False  # its fsspec filesystem looks for credentials when it is made
 
     def canonical(self, scheme: str, rest: str) -> str:
         """The one spelling of `scheme://rest`. Raises SettingsError."""
@@ -215,6 +227,10 @@ class Backend(ABC):
     @abstractmethod
     def open(self, payload: bytes) -> Store:
         """Makes no request."""
+
+    def store_on(self, filesystem: Any) -> Store | None:
+        """For a filesystem that cannot cross processes. None leaves it to the generic store."""
+        return None
 
     def lend_credentials(self) -> Any:
         """What only the trainer can renew, as plain values for `borrow_credentials` in the uploader."""

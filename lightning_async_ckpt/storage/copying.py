@@ -1,7 +1,8 @@
-"""Copy a file inside one store, on the server where it can."""
+"""Copy a file inside one store, on the server where that can be verified."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from zlib_ng.zlib_ng import crc32
 
@@ -27,18 +28,23 @@ def copy_file(store: Store, source: str, target: str) -> None:
         count = count_parts(reader.size, part_size)
         # The parts' CRCs are unknown without reading them, so the upload must not declare any.
         upload = store.begin(target, count, Features("md5"), copying=True)
+        parts = [
+            Part(index + 1, index * part_size, min(part_size, reader.size - index * part_size), 0, ())
+            for index in range(count)
+        ]
 
-        def copy_part(index: int) -> None:
-            offset = index * part_size
-            size = min(part_size, reader.size - offset)
-            origin = reader.version and StoredRange(source, reader.version, offset)
-            if not (origin and upload.copy(Part(index + 1, offset, size, 0, ()), origin)):
-                data = reader.read(offset, size)
-                upload.write(Part(index + 1, offset, size, crc32(data), [memoryview(data)]), lambda size: None)
+        def copy_on_server(part: Part) -> bool:
+            return upload.copy(part, StoredRange(source, reader.version or "", part.offset))
+
+        def pass_through(part: Part) -> None:
+            data = memoryview(reader.read(part.offset, part.size))
+            upload.write(replace(part, crc=crc32(data), views=[data]), lambda size: None)
 
         try:
             with ThreadPoolExecutor(4 if upload.parallel else 1) as pool:
-                list(pool.map(copy_part, range(count)))
+                is_copied = reader.version and False not in list(pool.map(copy_on_server, parts))
+                if not (is_copied and upload.is_copy_of(reader.version or "")):
+                    list(pool.map(pass_through, parts))
             upload.commit()
         except CheckpointError:
             discard(store, upload)

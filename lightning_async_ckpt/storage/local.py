@@ -3,8 +3,11 @@
 import errno
 import os
 import stat
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice, takewhile
 
 from ..errors import NotFoundError, ObjectChangedError, StoreError
 from . import urls
@@ -19,6 +22,11 @@ _CURES = {
     errno.EEXIST: "A file is in the way of that directory: remove it or choose another name.",
     errno.ENOTDIR: "A file is in the way of that directory: remove it or choose another name.",
 }
+_MOUNT_CURE = (
+    "A mount that writes only in sequence and cannot rename, such as mountpoint-s3, cannot hold checkpoints. "
+    "Give the bucket's URL instead."
+)
+_CURES |= dict.fromkeys((errno.ENOSYS, errno.ENOTSUP, errno.ESPIPE), _MOUNT_CURE)
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -29,6 +37,8 @@ def _explained(action: str, path: str) -> Iterator[None]:
     except StoreError:
         raise
     except OSError as error:
+        if error.errno == errno.ESTALE and action == "read":  # NFS, after a rename by another client
+            raise ObjectChangedError(f"{path} was replaced while it was being read.") from None
         cure = _CURES.get(error.errno or 0, "")
         raise StoreError(f"cannot {action} {path}: {error.strerror or error}. {cure}".strip()) from None
 
@@ -59,14 +69,28 @@ class LocalStore(Store):
 
     def check(self, folder: str) -> Features:
         probe = urls.temporary_name(self.home_of_probes(folder))
+        upload = _LocalUpload(probe)
         try:
-            self.create(probe, b"probe")
-            return Features(exclusive_create=True)
-        except StoreError:
-            self.put(probe, b"probe")  # perhaps only hard links are missing
+            for offset in (1, 0):  # as parts arrive
+                upload.write(Part(offset + 1, offset, 1, 0, [memoryview(b"p")]), lambda size: None)
+            upload.commit()
+            with suppress(StoreError):  # perhaps only hard links are missing
+                self.create(probe, b"probe")
+                return Features(exclusive_create=True)
             return Features()
+        except StoreError as error:
+            is_explained = any(cure in str(error) for cure in _CURES.values())
+            raise error if is_explained else StoreError(f"{error} {_MOUNT_CURE}") from None
         finally:
+            with suppress(StoreError):
+                self.delete([upload.partial])
             self.delete([probe])
+
+    def exists(self, url: str) -> bool:
+        # gcsfuse and NFS keep the answer to `stat` for a minute.
+        with _explained("list", urls.parent(url)), suppress(*_ABSENT):
+            return urls.name(url) in os.listdir(urls.parent(url))
+        return False
 
     def stat(self, url: str) -> Entry | None:
         entry = self._entry(url)
@@ -170,6 +194,11 @@ class _LocalReader(Reader):
         os.close(self._descriptor)
 
 
+def _next_batch(views: deque[memoryview]) -> list[memoryview]:
+    """One large view, or many small ones."""
+    return [views[0], *takewhile(lambda view: len(view) < 64 << 10, islice(views, 1, 512))]
+
+
 class _LocalUpload(Upload):
     def __init__(self, path: str) -> None:
         self._path = path
@@ -180,22 +209,29 @@ class _LocalUpload(Upload):
             for attempts_left in reversed(range(5)):
                 try:
                     _make_folder(urls.parent(path))
-                    os.close(os.open(self.partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+                    # One descriptor for all parts: gcsfuse uploads the whole file at each close.
+                    self._descriptor = os.open(self.partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
+                    self._close = weakref.finalize(self, os.close, self._descriptor)
                     return
                 except FileNotFoundError:
                     if not attempts_left:
                         raise
 
     def write(self, part: Part, pace: Pace) -> None:
-        with _explained("write", self._path), open(self.partial, "r+b") as file:
-            file.seek(part.offset)
-            for view in part.views:
-                pace(len(view))
-                file.write(view)
+        offset, views = part.offset, deque(filter(None, part.views))
+        with _explained("write", self._path):
+            while views:
+                count = os.pwritev(self._descriptor, _next_batch(views), offset)
+                pace(count)
+                offset += count
+                while views and count >= len(views[0]):
+                    count -= len(views.popleft())
+                if count:
+                    views[0] = views[0][count:]
 
     def commit(self) -> None:
         with _explained("write", self._path):
-            with open(self.partial, "r+b") as file:
-                os.fsync(file.fileno())
+            os.fsync(self._descriptor)
+            self._close()
             os.replace(self.partial, self._path)
             _sync_folder(urls.parent(self._path))

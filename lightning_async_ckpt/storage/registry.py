@@ -13,7 +13,8 @@ from ..errors import SettingsError
 from ..settings import Place
 from . import urls
 from .base import Backend, Store
-from .filesystems import as_fsspec
+from .clouds import AzureBackend, GcsBackend
+from .filesystems import as_fsspec, is_pyarrow, portable, schemes_of
 from .local import LocalStore
 from .s3.backend import S3Backend
 
@@ -65,10 +66,10 @@ class StoreSpec:
     @classmethod
     def of(cls, url: str, filesystem: Callable[[], Any]) -> "StoreSpec":
         """From the first back end that can serve the user's `filesystem`."""
-        for backend in (backend_of(url), _FSSPEC, _PROCESS_LOCAL):
+        for backend in (backend_of(url), _FSSPEC):
             if (payload := backend.describe(filesystem)) is not None:
-                break
-        return cls(backend.kind, payload or b"")
+                return cls(backend.kind, payload)
+        return cls(_PROCESS_LOCAL.kind, _PROCESS_LOCAL.describe(filesystem))
 
     @property
     def backend(self) -> Backend:
@@ -101,12 +102,7 @@ class _FsspecBackend(Backend):
     kind = "fsspec"
 
     def describe(self, filesystem: Callable[[], Any]) -> bytes | None:
-        fs = as_fsspec(filesystem())
-        try:
-            payload = pickle.dumps(fs)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            return None
-        return None if b"__main__" in payload or b"fsspec.implementations.memory" in payload else payload
+        return portable(as_fsspec(filesystem()))
 
     def open(self, payload: bytes) -> Store:
         from .generic import FsspecStore
@@ -128,9 +124,11 @@ class _ProcessLocalBackend(Backend):
     def open(self, payload: bytes) -> Store:
         from .generic import FsspecStore
 
-        return FsspecStore(as_fsspec(self._filesystems[payload]))
+        fs = self._filesystems[payload]
+        backend = _FSSPEC if is_pyarrow(fs) else _BY_SCHEME.get((*schemes_of(fs), "")[0], _FSSPEC)
+        return backend.store_on(fs) or FsspecStore(as_fsspec(fs))
 
 
 _FSSPEC, _PROCESS_LOCAL = _FsspecBackend(), _ProcessLocalBackend()
-for _backend in (_LocalBackend(), S3Backend(), _FSSPEC, _PROCESS_LOCAL):
+for _backend in (_LocalBackend(), S3Backend(), GcsBackend(), AzureBackend(), _FSSPEC, _PROCESS_LOCAL):
     register(_backend)

@@ -16,9 +16,9 @@ from .._util.reporting import log
 from ..core.leases import SharedCopy
 from ..core.operations import new_run_id
 from ..core.options import SaveOptions
+from ..core.progress import wait_showing
 from ..core.saver import Saver
 from ..core.ticket import Ticket
-from ..core.tickets import wait_with_bar
 from ..errors import CheckpointError, OutageError
 from ..settings import Place
 from ..snapshot import clones, devices
@@ -42,7 +42,6 @@ class TrainingRun:
         self.saver, self.ranks, self.state = saver, ranks, state
         self.saves_here = state.is_sharded or ranks.rank == 0
         self.guard, self.names = Guard(saver.fence), Names(saver)
-        self.on_save_ended: list[Callable[[Ticket], None]] = []
         self.position: Position | None = None  # kept only for those who resume exactly
         # For an adapter whose framework has no hook at just these points.
         self.after_batch: list[Callable[..., None]] = []
@@ -95,15 +94,19 @@ class TrainingRun:
         """If a checkpoint was loaded after `start`."""
         self._last_step = step
 
-    def step(self, step: int) -> None:
-        """After each batch, with the number of optimizer steps so far. Raises CheckpointError if a save has failed."""
+    def step(self, step: int) -> bool:
+        """After each batch, with the number of optimizer steps so far. Returns whether that number is new.
+
+        Raises CheckpointError if a save has failed.
+        """
         self.catch_up()
         self.saver.poll()
-        if step != self._last_step:
+        if is_new := step != self._last_step:
             self._last_step, self._steps = step, self._steps + 1
             self._watch()
             if self._steps == 1:  # which has built the optimizers' state
                 self._warm()
+        return is_new
 
     def _watch(self) -> None:
         if self.saves_here and self.saver.settings.defer != "none":
@@ -140,10 +143,6 @@ class TrainingRun:
             self.tiers.follow(ticket)
         if options.for_store:
             self.names.add(ticket.url)
-            if overlaps:
-                ticket.callbacks += self.on_save_ended
-            for callback in () if overlaps else self.on_save_ended:
-                callback(ticket)
         if self.exception is None:  # which must not be masked
             self.saver.poll()
         return ticket
@@ -210,7 +209,7 @@ class TrainingRun:
                 raise errors[0]
 
         with saver.impatient():
-            wait_with_bar(saver.pending(), is_over, ranks.rank == 0)
+            wait_showing(saver.pending(), is_over, saver.operations.display if ranks.rank == 0 else "nothing")
         ranks.together(conclude)
 
     def _let_go(self) -> None:

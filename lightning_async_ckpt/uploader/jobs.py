@@ -241,7 +241,10 @@ class SaveJob:
             if self._spilled and self._spilled.origin:
                 self._context.tier.trim(self._spilled.origin)
         self._unlock()
-        return Committed(self._save.op, self._size, sum(transfer.sent for transfer in self._transfers), seconds)
+        sent = sum(transfer.sent for transfer in self._transfers)
+        return Committed(
+            self._save.op, self._size, sent, seconds, self._rendezvous.total_size if self._rendezvous else 0
+        )
 
     def _grace(self) -> float | None:
         is_ending = self._context.orphaned or self._context.job_has_failed or self._save.recovered

@@ -178,6 +178,7 @@ class Committed:
     size: int = 0
     sent: int = 0  # less than `size` where the server copied parts
     seconds: float = 0.0
+    total_size: int = 0  # of all ranks' files, where that is known
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 
-from harness.proxy import Reply
+from harness.proxy import RESET, Reply
+from lightning_async_ckpt.cli.main import main
 from tests.support import Ranks, eventually, state, stock_bytes
 
 
@@ -50,9 +52,26 @@ def test_a_command_that_cannot_run_says_why(s3, command):
     status, result = command(s3, "ls", "s3://no-such-bucket/run")
     assert status == 2 and "does not exist" in result["error"]
     status, result = command(s3, "export", f"{s3.url}/nothing", "out.ckpt")
-    assert status == 2 and "no DeepSpeed checkpoint" in result["error"]
+    assert status == 2 and "no checkpoint at" in result["error"]
     status, result = command(s3, "bench", s3.url, "--only", "orus")
     assert status == 2 and "The names are" in result["error"]
+
+
+def test_a_path_that_does_not_exist_fails_and_errors_name_the_commands_own_options(s3, command):
+    for path in (f"{s3.url}/nothing", "nothing"):
+        status, result = command(s3, "ls", path)
+        assert status == 2 and "There is nothing at" in result["error"]
+    s3.proxy.spoil(lambda request: True, Reply(403, "InvalidAccessKeyId"))
+    error = command(s3, "ls", f"{s3.url}/endpoint_url")[1]["error"]
+    assert "--profile" in error and "storage_options" not in error and "/endpoint_url" in error
+    s3.proxy.spoil(lambda request: True, RESET)
+    assert "Check --endpoint-url" in command(s3, "doctor", s3.url)[1]["findings"][-1]["detail"]
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"lightning-async-ckpt {metadata.version('lightning-async-ckpt')}\n"
 
 
 @pytest.mark.parametrize("name", ["ls", "verify", "gc", "doctor"])

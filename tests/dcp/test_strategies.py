@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from lightning_async_ckpt import AsyncS3CheckpointIO
 from lightning_async_ckpt.cli.main import main
+from tests.programs.sharded import Model
 from tests.support import assert_same, run
 
 pytestmark = pytest.mark.slow
@@ -43,6 +45,14 @@ def test_saving_and_resuming(s3, kind):
     assert len([key for key in s3.keys("sharded/last.ckpt") if key.endswith(".distcp")]) == 2
     assert torch.load("copy/meta.pt")["global_step"] == 6 and main(["verify", "copy"]) == 0
     assert_same(s3.load("full/last.ckpt")["state_dict"], torch.load("stock/full/last.ckpt")["state_dict"])
+
+    assert main(["export", "copy", "exported.ckpt"]) == 0
+    full = s3.load("full/last.ckpt")["state_dict"]
+    assert_same(dict(sorted(torch.load("exported.ckpt")["state_dict"].items())), dict(sorted(full.items())))
+    s3.proxy.requests.clear()
+    module = AsyncS3CheckpointIO(storage_options=s3.options).load_module(Model, f"{s3.url}/sharded/last.ckpt")
+    assert module.odd.weight.equal(full["odd.weight"])
+    assert s3.proxy.bytes_read() < 0.5 * sum(map(len, map(s3.read, s3.keys("sharded/last.ckpt"))))
 
     s3.flip_bit(next(key for key in s3.keys("sharded/step=4") if key.endswith("__1_0.distcp")), 0.1)
     cases = {name: case for name, case in cases.items() if name.endswith(("/resumed", "/stock_from_stock"))}

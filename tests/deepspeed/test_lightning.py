@@ -152,6 +152,25 @@ def test_resuming_on_four_ranks_and_saving_there(trained):
     assert wider.said("again", 3)[0]["losses"] == later(wider.said("zero3", 3)[0]["losses"], 4)
 
 
+def test_another_number_of_ranks_reads_ranges_and_gets_what_ds_to_universal_gives(trained):
+    s3, done, _ = trained
+    names, cases = ("zero1_bf16", "zero2_fp16", "zero3_bf16"), {}
+    for name in (*names, "zero2", "zero3"):
+        cases[name] = CASES[name] | {"plugin": {}, "resume": f"{s3.url}/{name}/step=2.ckpt", "tell_state": True}
+    cases |= {f"{name}/universal": cases[name] | {"universal": True} for name in names}
+    for key in s3.keys("zero3/step=4.ckpt"):
+        s3.write(f"rotten/{key}", s3.read(key))
+    s3.flip_bit("rotten/zero3/step=4.ckpt/checkpoint/zero_pp_rank_1_mp_rank_00_optim_states.pt")
+    cases["rotten"] = cases["zero3"] | {"resume": f"{s3.url}/rotten/zero3/step=4.ckpt", "may_fail": True}
+    wider = run("sharded.py", 3, s3.env, cases=cases)
+    for name in names:
+        assert wider.said(name, 2) == wider.said(f"{name}/universal", 2), name
+    for name in ("zero2", "zero3"):  # frozen and tied parameters, of which the converter loses the first
+        assert wider.said(name)[0]["losses"]["2"] == done.said(f"{name}/stock")[0]["losses"]["2"]
+    assert wider.output(0).count("Converting it in") == len(names)
+    assert all("is corrupt" in wider.said("rotten", rank)[0]["error"] for rank in range(3))
+
+
 def test_overwriting_linking_consolidating_and_refusing(s3):
     zero3, last = {"stage": 3, "tie": True, "plugin": {}}, {"filename": "{step}", "save_last": True}
     cases = {

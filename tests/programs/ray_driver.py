@@ -12,6 +12,7 @@ import s3fs
 from common import config, say
 from ray.train.torch import TorchTrainer
 
+from tests.programs.sharded import Model
 from tests.ray import worker
 
 
@@ -87,4 +88,8 @@ if "trials" in config:
     time.sleep(config.get("linger", 0))
 else:
     result = fit(config)
+    if config.get("load_module"):
+        from lightning_async_ckpt.ray import load_module
+
+        say("shape", list(load_module(Model, result).first.weight.shape))
     say("kept", [[checkpoint.path, metrics] for checkpoint, metrics in result.best_checkpoints])

@@ -48,6 +48,10 @@ class Model(pl.LightningModule):
             hidden = self.moe(hidden)[0]
         return self.odd(self.tied(self.last(hidden))).float().square().mean()
 
+    def on_train_start(self):
+        if self.case.get("tell_state"):
+            self.losses["state"] = digest(loaded_state(self))
+
     def training_step(self, batch, index):
         self.seen += 1
         if self.case.get("edit_masters"):
@@ -71,6 +75,14 @@ class Model(pl.LightningModule):
         return torch.optim.AdamW(parameters, lr=0.01)
 
 
+def loaded_state(module):
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    for parameter in (parameter for parameter in module.parameters() if parameter.requires_grad):
+        yield safe_get_full_fp32_param(parameter)
+        yield from (safe_get_full_optimizer_state(parameter, key) for key in ("exp_avg", "exp_avg_sq"))
+
+
 class CpuFSDP(pl.strategies.FSDPStrategy):
     """Lightning allows FSDP on GPUs only. Torch runs it on the CPU if told to."""
 
@@ -82,12 +94,16 @@ class CpuFSDP(pl.strategies.FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
+def allow_cpu_streams():
+    if not hasattr(torch.cpu.Stream, "record_event"):  # older torch leaves out what CPU ranks need
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
+
+
 def make_strategy(case, ranks):
     if case.get("kind") == "ddp":
         return "ddp"
     if case.get("kind") == "parallel":
-        if not hasattr(torch.cpu.Stream, "record_event"):  # older torch leaves out what CPU ranks need
-            torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
+        allow_cpu_streams()
         return pl.strategies.ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=case["sharded"])
     if case.get("kind") == "fsdp":
         return CpuFSDP(state_dict_type="sharded" if case["sharded"] else "full")
@@ -142,7 +158,9 @@ def run(case, ranks):
     values = torch.randn(16, model.width, generator=torch.Generator().manual_seed(0))
     loader = torch.utils.data.DataLoader(values, batch_size=8)
     if case.get("fit", True):
-        trainer.fit(model, loader, ckpt_path=case.get("resume"))
+        unable = mock.patch("lightning_async_ckpt.deepspeed.format.reshard", return_value=None)
+        with unable if case.get("universal") else contextlib.nullcontext():
+            trainer.fit(model, loader, ckpt_path=case.get("resume"))
     if "consolidate_to" in case:
         io.save_consolidated(trainer, case["consolidate_to"])
     if "test" in case:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 from itertools import pairwise
@@ -15,6 +16,7 @@ from harness.proxy import Reply
 from harness.ray_cluster import ray_cluster
 from lightning_async_ckpt.cli.main import main
 from tests import manual
+from tests.faults.recovery import newest_whole_step
 from tests.support import eventually, is_gone, job, part_of, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -133,6 +135,26 @@ def test_a_restart_adopts_a_checkpoint_that_ray_never_heard_of_and_continues_exa
     assert resumed == unbroken and [f"{s3.name}/{key}" for key in checkpoint_keys(s3)] == [
         f"{kept[0][0]}/checkpoint.ckpt"
     ]
+
+
+def test_a_retry_on_other_nodes_resumes_from_a_peers_copy(driver, s3, tmp_path):
+    s3.proxy.spoil(part_of("checkpoint.ckpt"), Reply(500, "InternalError"))
+    (tiers := tmp_path / "tiers").mkdir()
+    case = {"stage": 3, "tiers": str(tiers), "options": {"every_n_train_steps": 4}, "epochs": 3}
+    with driver(case, failures=1, load_module=True) as started:
+        eventually(lambda: newest_whole_step([tiers / "1"]) or started.processes[0].poll(), 300)
+        (tiers / "lost").touch()
+        first = notes("start", 0)[0]
+        for pid in (*first["uploaders"], first["pid"]):
+            os.kill(pid, signal.SIGKILL)
+        shutil.rmtree(tiers / "0")
+        eventually(lambda: len(notes("start")) == 4 or started.processes[0].poll(), 300)
+        assert not [key for key in s3.keys() if key.endswith("latest")], started.output()
+        s3.proxy.rule = lambda request: None
+        (kept,) = started.succeed().said("kept")
+    assert [note["start"] for note in notes("start")] == [0, 0, 4, 4] and [m["step"] for _, m in kept] == [4]
+    assert main(["verify", str(s3.download(kept[0][0].partition("/")[2], "copy"))]) == 0
+    assert started.said("shape") == [[128, 128]]
 
 
 def test_a_killed_worker_spares_the_scripts_own_checkpoint_in_the_runs_folder(driver, s3):

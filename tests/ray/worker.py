@@ -112,6 +112,9 @@ def make_callbacks(case):
     from lightning_async_ckpt.ray import RayAsyncReportCallback
 
     options = dict(case.get("options", {}))
+    if "tiers" in case:  # each attempt finds the tiers in other places, as on other nodes
+        rank, is_retry = ray.train.get_context().get_world_rank(), Path(case["tiers"], "lost").exists()
+        options |= {"spill_dir": f"{case['tiers']}/{rank + is_retry}", "peer_copies": 1}
     if "seconds" in options:
         options["train_time_interval"] = timedelta(seconds=options.pop("seconds"))
     return [RayAsyncReportCallback(**options)]

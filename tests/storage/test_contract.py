@@ -8,21 +8,34 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
+from harness import store_rules
 from harness.proxy import Proxy
 from lightning_async_ckpt import Saver, Settings
 from lightning_async_ckpt.storage.base import Part
+from lightning_async_ckpt.storage.copying import discard
 from tests.support import MIB, Bucket, assert_same, state
 
 NAMES = ["a b.ckpt", "step=1+2%20#x.ckpt", "[0]*?.ckpt", "größe-模型.ckpt", "val/loss=0.1.ckpt"]
 
 
-@pytest.fixture(params=["minio", "seaweedfs", "local", "memory", "pyarrow", "dirfs"])
+RULES = {"express": store_rules.s3_express, "vast": store_rules.without_if_match}
+CLOUDS = ["gs", "az", "gs-pyarrow", "az-pyarrow"]
+
+
+@pytest.fixture(params=["minio", "seaweedfs", *RULES, *CLOUDS, "local", "memory", "pyarrow", "dirfs"])
 def place(request, tmp_path):
     """A saver, and a folder for it."""
     kind = request.param
-    if kind in ("minio", "seaweedfs"):
-        server = request.getfixturevalue(kind)
+    if kind in CLOUDS:
+        server = request.getfixturevalue(kind[:2])
+        access = {"filesystem": server.pyarrow} if "pyarrow" in kind else {"storage_options": server.options}
+        with Saver(Settings.read(**access)) as saver:
+            yield saver, f"{server.scheme}://{server.make_bucket()}/run"
+        return
+    if kind in ("minio", "seaweedfs", *RULES):
+        server = request.getfixturevalue("minio" if kind in RULES else kind)
         with Proxy(server) as proxy, Bucket(server, proxy) as bucket, bucket.saver() as saver:
+            proxy.rule = RULES.get(kind, proxy.rule)
             yield saver, f"{bucket.url}/run"
         return
     filesystem, folder = {
@@ -74,7 +87,7 @@ def test_readers_see_the_old_file_until_the_commit(place, commit):
         with closing(store.open(url)) as reader:
             assert reader.read(5 * MIB - 1, 4) == b"nend"
     else:
-        store.abort(upload.unfinished)
+        assert discard(store, upload)
         assert store.get(url) == b"old"
     assert [entry.url for entry in store.walk(folder)] == [url] and store.unfinished(url) == []
 

@@ -1,38 +1,33 @@
 """S3's place in the registry. It imports botocore only when a store is opened."""
 
 import pickle
-import posixpath
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...errors import CheckpointError, SettingsError
-from ..base import Backend, Store
+from ..base import Store
+from ..buckets import BucketBackend
 from ..filesystems import is_pyarrow
 from . import options, sessions
 
+_ACCESS_POINT = re.compile(r"^arn:[\w-]+:s3[\w-]*:[\w-]*:\d+:(outpost[/:][\w-]+[/:])?accesspoint/")
 
-class S3Backend(Backend):
+
+class S3Backend(BucketBackend):
     kind, schemes = "s3", ("s3", "s3a")
 
     def canonical(self, scheme: str, rest: str) -> str:
-        path = posixpath.normpath("/" + rest.strip("/"))
-        if path == "/":
-            raise SettingsError(f"{scheme}://{rest} names no bucket. Write it as s3://bucket/folder.")
-        return "s3:/" + path
+        # An ARN may have colons in place of its slashes, and is then one name like any bucket's.
+        return super().canonical("s3", _ACCESS_POINT.sub(lambda arn: arn[0].replace("/", ":"), rest))
 
     def filesystem(self, url: str, storage_options: Mapping[str, Any]) -> Any:
         import fsspec
 
         return fsspec.filesystem("s3", **storage_options)  # not by the URL, in which `?` and `::` are only text
 
-    def check_file_name(self, url: str) -> None:
-        if url.count("/") < 3:
-            raise CheckpointError(f"{url} is a bucket. Name a file in it, such as {url}/model.ckpt.")
-
-    def describe(self, filesystem: Callable[[], Any]) -> bytes | None:
+    def describe(self, filesystem: Callable[[], Any]) -> bytes:
         fs = filesystem()
-        found = options.from_pyarrow(fs) if is_pyarrow(fs) else options.from_s3fs(fs)
-        return pickle.dumps(found) if found else None
+        return pickle.dumps(options.from_pyarrow(fs) if is_pyarrow(fs) else options.from_s3fs(fs))
 
     def open(self, payload: bytes) -> Store:
         from .store import S3Store

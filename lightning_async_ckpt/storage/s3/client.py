@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import botocore.session
@@ -21,6 +21,7 @@ from ...errors import (
     TransientStoreError,
     UploadLostError,
 )
+from ..buckets import no_bucket, split
 from . import sessions
 from .options import S3Options
 
@@ -37,12 +38,19 @@ _PERMISSIONS = {
     "DeleteObject": "s3:DeleteObject",
     "AbortMultipartUpload": "s3:AbortMultipartUpload",
     "ListMultipartUploads": "s3:ListBucketMultipartUploads",
+    "AssumeRole": "sts:AssumeRole",
 }
+_FOR_OPTIONS = {"ACL": "s3:PutObjectAcl", "Tagging": "s3:PutObjectTagging"}
+_VERSION = "?versionId="
 _CREDENTIAL_CURE = "Check the key and secret in storage_options, the AWS_* variables or the profile."
 
 
 class DamagedInTransitError(TransientStoreError):
     """The store found that a body does not match its checksum."""
+
+
+class NotImplementedByStoreError(RequestRejectedError):
+    """It lacks a feature that the request uses."""
 
 
 class Client:
@@ -52,18 +60,31 @@ class Client:
         self._lock = threading.Lock()
         self._connection: Any = None
         self._accepted_before = False
+        self.is_version_aware = options.version_aware
 
     def connect(self) -> Any:
         with self._lock:
             if self._connection is None:
                 session = botocore.session.Session(profile=self._options.profile)
                 lent = {} if self._options.session is None else sessions.credentials(self._options.session)
+                if self._options.role:
+                    lent = self._assume_role(session)
                 self._connection = session.create_client("s3", config=self._config(), **(self._options.client | lent))
             return self._connection
 
+    def _assume_role(self, session: Any) -> sessions.Credentials:
+        """When these expire, the connection is made again."""
+        config = Config(retries={"total_max_attempts": 1}, proxies=self._options.config.get("proxies"))
+        sts = session.create_client("sts", self._options.client.get("region_name"), config=config)
+        given = sts.assume_role(**self._options.role)["Credentials"]
+        names = {"aws_access_key_id": "AccessKeyId", "aws_secret_access_key": "SecretAccessKey"}
+        return {name: given[own] for name, own in (names | {"aws_session_token": "SessionToken"}).items()}
+
+    def version_in(self, url: str) -> str:
+        return url.partition(_VERSION)[2] if self.is_version_aware else ""
+
     def _config(self) -> Config:
-        config = {"connect_timeout": 20, "read_timeout": 60}
-        config |= {name: value for name, value in self._options.config.items() if name in Config.OPTION_DEFAULTS}
+        config = {"connect_timeout": 20, "read_timeout": 60} | self._options.config
         if self._impatient:
             config |= {"connect_timeout": 4, "read_timeout": 8}
         ours: dict[str, Any] = {
@@ -87,6 +108,10 @@ class Client:
             options = dict(self._options.request)
             options |= {f"CopySource{name}": value for name, value in options.items() if "SSECustomer" in name}
             options |= {"Bucket": bucket, "Key": key}
+            if version := self.version_in(url):
+                if operation in ("PutObject", "CreateMultipartUpload"):
+                    raise StoreError(f"{url} names one version of a file, which cannot be written.")
+                options |= {"Key": key.partition(_VERSION)[0], "VersionId": version}
             without = (*without, "ChecksumAlgorithm")
             options = {name: value for name, value in options.items() if name in accepted and name not in without}
             if "Metadata" in parameters:
@@ -102,7 +127,7 @@ class Client:
         except CheckpointError:
             raise
         except exceptions.ClientError as error:
-            raise self._refusal(error, operation, url) from None
+            raise self._refusal(error, error.operation_name or operation, url) from None
         except exceptions.SSLError as error:
             kind = TransientStoreError if self._accepted_before else StoreError
             raise kind(f"TLS failed on {operation} of {url}: {error}. Check the endpoint's certificate.") from None
@@ -135,7 +160,8 @@ class Client:
             raise
         except StoreError:
             # A reply to HEAD has no body, so only a GET tells the cause, such as an expired token.
-            self.call("GetObject", url, Range="bytes=0-0")["Body"].close()
+            with suppress(ObjectChangedError):
+                self.call("GetObject", url, Range="bytes=0-0")["Body"].close()
             raise TransientStoreError(f"the store refused HeadObject of {url}, though it allows GetObject.") from None
 
     def _refusal(self, error: exceptions.ClientError, operation: str, url: str) -> StoreError:
@@ -148,11 +174,11 @@ class Client:
             kind = TransientStoreError if code in _EXPIRED or self._accepted_before else StoreError
             return kind(f"the store rejected the credentials: {what} {_CREDENTIAL_CURE}")
         if code == "NoSuchBucket":
-            return StoreError(f"the bucket {split(url)[0]!r} does not exist. Create it, or correct the URL.")
+            return no_bucket(url)
         if code in ("NoSuchUpload", "InvalidPart"):
             return UploadLostError(what)
-        if code == "InvalidRange":  # `head` asked for the first byte of an empty file
-            return TransientStoreError(what)
+        if code == "InvalidRange":  # `head` asked for the first byte of an empty file, or a file has shrunk
+            return ObjectChangedError(f"{url} was replaced while it was being read.")
         if status == 404:
             return NotFoundError(f"Checkpoint file not found: {url}")
         if status == 412:
@@ -160,15 +186,11 @@ class Client:
         if code in _FULL:
             return StoreError(f"the store is full: {what} Free some space, or keep fewer checkpoints.")
         if status in (401, 403):
-            permission = _PERMISSIONS.get(operation, "s3:PutObject")
+            for_options = (needed for name, needed in _FOR_OPTIONS.items() if name in self._options.request)
+            permission = _PERMISSIONS.get(operation) or " and ".join(["s3:PutObject", *for_options])
             return StoreError(f"access denied: {what} Grant {permission} there, and check the credentials.")
         if code in _DAMAGED_IN_TRANSIT:
             return DamagedInTransitError(what)
         if code in _PASSING | _THROTTLED or status in (200, 408, 429) or (status >= 500 and status != 501):
             return TransientStoreError(what)
-        return RequestRejectedError(what)
-
-
-def split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
+        return (NotImplementedByStoreError if status == 501 else RequestRejectedError)(what)

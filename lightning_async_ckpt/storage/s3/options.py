@@ -1,9 +1,12 @@
 """Turn an s3fs or pyarrow S3 filesystem into plain values that another process can connect with."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
+from urllib.parse import quote
 
 from ...errors import SettingsError
+from ..filesystems import options_of_pyarrow, say_unused
 from . import sessions
 
 
@@ -15,6 +18,15 @@ class S3Options:
     profile: str | None = None
     anonymous: bool = False
     session: int | None = None  # for `sessions.credentials`
+    role: dict[str, Any] = field(default_factory=dict)  # for STS's AssumeRole
+    version_aware: bool = False
+
+
+# What takes their place.
+_REPLACED = {"retries": "retry_timeout", "max_pool_connections": "concurrency", "max_concurrency": "concurrency"}
+_REPLACED["default_block_size"] = "part_size"
+_CHECKSUM_MODES = ("request_checksum_calculation", "response_checksum_validation")
+_HEADERS = ("ACL", "Cache-Control", "Content-Language", "Content-Type", "Expires")  # that pyarrow sends
 
 
 def _present(**values: Any) -> dict[str, Any]:
@@ -42,15 +54,35 @@ def from_s3fs(fs: Any) -> S3Options:
         client = _present(region_name=session.get_config_variable("region")) | client
         if not (fs.anon or "aws_access_key_id" in client):
             lender = sessions.adopt(session)
-    return S3Options(client, dict(fs.config_kwargs), fs.s3_additional_kwargs | fs.req_kw, profile, fs.anon, lender)
+    config = _usable_config(fs.config_kwargs)
+    if is_unsigned := type(config.get("signature_version")).__name__ == "UNSIGNED":  # which cannot be pickled
+        del config["signature_version"]
+    request = fs.s3_additional_kwargs | fs.req_kw
+    unused = [*fs.config_kwargs.keys() - config.keys() - {"signature_version"}, *_REPLACED.keys() & fs.storage_options]
+    unused = [name for name in unused if fs.config_kwargs.get(name) != "when_required"]
+    unused += [name for name in fs.s3_additional_kwargs if name not in _request_options()]
+    say_unused(*(f"{name} (set {_REPLACED[name]})" if name in _REPLACED else name for name in sorted(unused)))
+    return S3Options(client, config, request, profile, fs.anon or is_unsigned, lender, version_aware=fs.version_aware)
 
 
-def from_pyarrow(fs: Any) -> S3Options | None:
-    """None where pyarrow assumes a role or uses a proxy, which only pyarrow itself can repeat."""
-    # pyarrow shows its options only to pickle.
-    options = fs.__reduce__()[1][0]
-    if options.get("role_arn") or (options.get("proxy_options") or {}).get("host"):
-        return None
+def _usable_config(config: dict[str, Any]) -> dict[str, Any]:
+    from botocore.config import Config
+
+    usable = Config.OPTION_DEFAULTS.keys() - {*_REPLACED, *_CHECKSUM_MODES}
+    return {name: value for name, value in config.items() if name in usable}
+
+
+@cache
+def _request_options() -> set[str]:
+    import botocore.session
+
+    model = botocore.session.Session().get_service_model("s3")
+    shapes = (model.operation_model(name).input_shape for name in ("PutObject", "GetObject", "UploadPartCopy"))
+    return {name for shape in shapes for name in shape.members} - {"ChecksumAlgorithm"}
+
+
+def from_pyarrow(fs: Any) -> S3Options:
+    options = options_of_pyarrow(fs)
     endpoint = options["endpoint_override"]
     if endpoint and "://" not in endpoint:
         endpoint = f"{options['scheme']}://{endpoint}"
@@ -62,5 +94,20 @@ def from_pyarrow(fs: Any) -> S3Options | None:
         endpoint_url=endpoint,
         verify=options.get("tls_ca_file_path"),
     )
-    config = {"s3": {"addressing_style": "virtual"}} if options.get("force_virtual_addressing") else {}
-    return S3Options(client, config, anonymous=bool(options["anonymous"]))
+    timeouts = {"connect_timeout": options["connect_timeout"], "read_timeout": options["request_timeout"]}
+    config: dict[str, Any] = {name: seconds for name, seconds in timeouts.items() if seconds > 0}
+    if options.get("force_virtual_addressing"):
+        config["s3"] = {"addressing_style": "virtual"}
+    if (proxy := options["proxy_options"])["host"]:
+        user = proxy["username"] and f"{quote(proxy['username'], '')}:{quote(proxy['password'], '')}@"
+        address = f"{proxy['scheme']}://{user}{proxy['host']}:{proxy['port']}"
+        config["proxies"] = {"http": address, "https": address}
+    metadata = {name.decode(): value.decode() for name, value in (options["default_metadata"] or {}).items()}
+    request = {name.replace("-", ""): value for name, value in metadata.items() if name in _HEADERS}
+    say_unused(*(f"default_metadata[{name!r}]" for name in metadata if name not in _HEADERS))
+    role = _present(
+        RoleArn=options["role_arn"],
+        RoleSessionName=options["role_arn"] and (options["session_name"] or "lightning-async-ckpt"),
+        ExternalId=options["external_id"],
+    )
+    return S3Options(client, config, request, anonymous=bool(options["anonymous"]), role=role)

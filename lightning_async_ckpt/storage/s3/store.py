@@ -16,12 +16,14 @@ from ...errors import (
     UploadLostError,
 )
 from .. import urls
-from ..base import SMALL_FILE, Entry, Features, Part, Reader, Store, Unfinished, Upload, check_small
+from ..base import SMALL_FILE, Entry, Features, Pace, Part, Reader, Store, Unfinished, Upload, check_small
+from ..bodies import Body, SingleUpload
+from ..buckets import prefix_of, split
 from ..retry import Retry
-from .client import Client, DamagedInTransitError, split
+from .client import Client, DamagedInTransitError, NotImplementedByStoreError
 from .internals import fill
 from .options import S3Options
-from .upload import MultipartUpload, SingleUpload, crc_header, md5_header
+from .upload import MultipartUpload, Quirks, checksum_header, crc_header
 
 _DELETE_BATCH = 1000
 
@@ -32,7 +34,7 @@ class S3Store(Store):
     def __init__(self, options: S3Options) -> None:
         self._client = Client(options)
         self._quick_client = Client(options, impatient=True)  # a wrong endpoint must show in seconds
-        self._copy_quirks: set[str] = set()
+        self._quirks = Quirks()
 
     def _call(self, operation: str, url: str, **parameters: Any) -> Any:
         return self.retry(lambda: self._client.call(operation, url, **parameters))
@@ -61,7 +63,7 @@ class S3Store(Store):
         except NotFoundError:
             raise StoreError(f"the endpoint answered 404 to a write in {folder}. Check endpoint_url.") from None
         try:
-            self._call("ListObjectsV2", folder, Prefix=split(probe)[1], MaxKeys=1)
+            self._call("ListObjectsV2", folder, Prefix=prefix_of(folder), MaxKeys=1)
             try:
                 self.create(probe, b"second")
                 exclusive = self.get(probe) == b"first"
@@ -98,7 +100,7 @@ class S3Store(Store):
             self.abort(Unfinished(probe, upload_id))
 
     def _probe_upload(self, probe: str, use_crc: bool) -> None:
-        upload = MultipartUpload(self._client, self.retry, probe, use_crc, set())
+        upload = MultipartUpload(self._client, self.retry, probe, use_crc, Quirks())
         try:
             upload.write(Part(1, 0, 5, zlib.crc32(b"probe"), [memoryview(b"probe")]), lambda size: None)
             upload.commit()
@@ -115,9 +117,9 @@ class S3Store(Store):
         return None
 
     def _list(self, folder: str, **parameters: Any) -> Iterator[Entry]:
-        bucket, key = split(folder)
+        bucket = split(folder)[0]
         while True:
-            page = self._call("ListObjectsV2", folder, Prefix=key and key + "/", **parameters)
+            page = self._call("ListObjectsV2", folder, Prefix=prefix_of(folder), **parameters)
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):
                     yield Entry(f"s3://{bucket}/{item['Key']}", item["Size"], item["LastModified"].timestamp())
@@ -137,7 +139,7 @@ class S3Store(Store):
         if not split(url)[1]:
             raise NotFoundError(f"Checkpoint file not found: {url} is a bucket.")
         head = self.retry(lambda: self._client.head(url))
-        return _S3Reader(self._client, self.retry, url, head["ContentLength"], head["ETag"])
+        return _S3Reader(self._client, self.retry, url, head)
 
     def get(self, url: str, limit: int = SMALL_FILE) -> bytes | None:
         def fetch() -> bytes:
@@ -151,20 +153,34 @@ class S3Store(Store):
         return None
 
     def put(self, url: str, data: bytes, **conditions: str) -> None:
-        # Pointers and receipts are read back at once, which an archive storage class would forbid.
-        self._call("PutObject", url, without=("StorageClass",), Body=data, **md5_header([data]), **conditions)
+        def send(use_crc: bool) -> None:
+            checksum = checksum_header(Part(1, 0, len(data), zlib.crc32(data), [memoryview(data)]), use_crc)
+            # Pointers and receipts are read back at once, which an archive storage class would forbid.
+            self._call("PutObject", url, without=("StorageClass",), Body=data, **checksum, **conditions)
+
+        try:
+            send(self._quirks.refuses_md5)
+        except NotImplementedByStoreError:
+            send(use_crc=True)
+            self._quirks.refuses_md5 = True
 
     def create(self, url: str, data: bytes) -> None:
         with suppress(ObjectChangedError):
             self.put(url, data, IfNoneMatch="*")
 
     def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
-        use_crc = features.integrity == "crc32"
+        quirks = self._quirks
+        use_crc = features.integrity == "crc32" or quirks.refuses_md5
+
+        def send_whole(part: Part, pace: Pace) -> None:
+            checksum = checksum_header(part, use_crc)
+            self.retry(lambda: self._client.call("PutObject", url, Body=Body(part, pace), **checksum))
+
         if parts == 1:
-            return SingleUpload(self._client, self.retry, url, use_crc)
-        if copying and self._copy_quirks == {"needs md5"}:
+            return SingleUpload(send_whole)
+        if copying and quirks.copies_only_with_md5 and not (quirks.refuses_copies or quirks.hides_md5):
             use_crc = False
-        return MultipartUpload(self._client, self.retry, url, use_crc, self._copy_quirks)
+        return MultipartUpload(self._client, self.retry, url, use_crc, quirks)
 
     def delete(self, urls: Sequence[str]) -> None:
         if len(urls) > 8:
@@ -186,9 +202,11 @@ class S3Store(Store):
             self._call("DeleteObject", url)
 
     def unfinished(self, url: str) -> list[Unfinished]:
-        # By exact key: MinIO does not list uploads by folder.
         key = split(url)[1]
-        uploads = self._call("ListMultipartUploads", url, Prefix=key).get("Uploads", ())
+        try:  # MinIO lists uploads only by exact key, and S3 Express only by folder
+            uploads = self._call("ListMultipartUploads", url, Prefix=key).get("Uploads", ())
+        except RequestRejectedError:
+            uploads = self._call("ListMultipartUploads", url, Prefix=prefix_of(urls.parent(url))).get("Uploads", ())
         return [
             Unfinished(url, upload["UploadId"], upload["Initiated"].timestamp() if "Initiated" in upload else 0.0)
             for upload in uploads
@@ -201,19 +219,20 @@ class S3Store(Store):
 
 
 class _S3Reader(Reader):
-    def __init__(self, client: Client, retry: Retry, url: str, size: int, etag: str) -> None:
+    def __init__(self, client: Client, retry: Retry, url: str, head: dict[str, Any]) -> None:
         self._client, self._retry = client, retry
-        self.url, self.size, self.version = url, size, etag
+        self.url, self.size, self.version = url, head["ContentLength"], head["ETag"]
+        self._pinned = {"VersionId": head["VersionId"]} if client.is_version_aware and "VersionId" in head else {}
 
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
         self._retry(lambda: self._fetch(offset, views))
 
     def _fetch(self, offset: int, views: Sequence[memoryview]) -> None:
         size = sum(map(len, views))
-        reply = self._client.call(
-            "GetObject", self.url, Range=f"bytes={offset}-{offset + size - 1}", IfMatch=self.version
-        )
+        reply = self._client.call("GetObject", self.url, Range=f"bytes={offset}-{offset + size - 1}", **self._pinned)
         with self._client.explained("GetObject", self.url), closing(reply["Body"]) as body:
+            if reply["ETag"] != self.version:  # not by If-Match, which VAST refuses
+                raise ObjectChangedError(f"{self.url} was replaced while it was being read.")
             if reply["ContentLength"] != size:
                 raise ObjectChangedError(f"{self.url} changed, or the store ignores ranges.")
             if not fill(body, views):

@@ -1,12 +1,10 @@
-"""Uploads whose bodies are read straight from memory views."""
+"""Multipart uploads, with parts that are sent or copied on the server."""
 
 import base64
-import hashlib
-import io
-import time
 import uuid
-from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from ...errors import (
@@ -18,85 +16,40 @@ from ...errors import (
     UploadLostError,
 )
 from ..base import Pace, Part, StoredRange, Unfinished, Upload
+from ..bodies import Body, md5, md5_text
+from ..buckets import split
 from ..retry import Retry
-from .client import Client, split
+from .client import Client
 
 _TOKEN = "async-ckpt-upload"
-_LARGEST_SEND = 2 << 20
-_QUICK_SEND = 0.25  # seconds; a socket's timeout covers one whole send
+
+
+@dataclass(slots=True)
+class Quirks:
+    """What one store has shown that it cannot do."""
+
+    refuses_md5: bool = False  # S3 Express
+    copies_only_with_md5: bool = False  # MinIO
+    hides_md5: bool = False  # an encrypted part's ETag is no checksum
+    refuses_copies: bool = False
 
 
 def md5_header(views: Iterable[memoryview | bytes]) -> dict[str, str]:
-    digest = hashlib.md5(usedforsecurity=False)
-    for view in views:
-        digest.update(view)
-    return {"ContentMD5": base64.b64encode(digest.digest()).decode()}
+    return {"ContentMD5": md5_text(views)}
 
 
 def crc_header(crc: int) -> dict[str, str]:
     return {"ChecksumCRC32": base64.b64encode(crc.to_bytes(4, "big")).decode()}
 
 
-class _Body:
-    """A file-like view of a part. `read` hands out slices of the arena, so only the kernel copies."""
-
-    def __init__(self, part: Part, pace: Pace) -> None:
-        self._part, self._pace = part, pace
-        self.seek(0)
-
-    def __len__(self) -> int:
-        return self._part.size
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
-        if (offset, whence) != (0, io.SEEK_SET):
-            raise io.UnsupportedOperation("a part can only be rewound")
-        self._views, self._position = deque(filter(None, self._part.views)), 0
-        self._stride, self._read_at = 0, -_QUICK_SEND
-
-    def read(self, size: int = -1) -> memoryview | bytes:
-        """Its callers only send what they get, so on a fast link it returns far more than the `size` asked for."""
-        now = time.monotonic()
-        self._stride = min(2 * self._stride, _LARGEST_SEND) if now - self._read_at < _QUICK_SEND else max(size, 1)
-        self._read_at = now
-        pieces: list[memoryview] = []
-        gathered = 0
-        # Small records are joined, since a packet for each would be far slower. Large ones go as they are.
-        while self._views and (size < 0 or not pieces or gathered + len(self._views[0]) <= size):
-            view = self._views.popleft()
-            if size >= 0 and len(view) > self._stride:
-                self._views.appendleft(view[self._stride :])
-                view = view[: self._stride]
-            pieces.append(view)
-            gathered += len(view)
-        chunk = pieces[0] if len(pieces) == 1 else b"".join(pieces)
-        self._position += len(chunk)
-        self._pace(len(chunk))
-        return chunk
-
-
-class SingleUpload(Upload):
-    """A file of one part, sent in one request at the commit."""
-
-    def __init__(self, client: Client, retry: Retry, url: str, use_crc: bool) -> None:
-        self._client, self._retry, self._url, self._use_crc = client, retry, url, use_crc
-
-    def write(self, part: Part, pace: Pace) -> None:
-        # A copy, since a streaming save reuses the memory once this returns.
-        self._part = Part(1, 0, part.size, part.crc, [memoryview(b"".join(part.views))])
-        self._pace = pace
-
-    def commit(self) -> None:
-        checksum: dict[str, Any] = crc_header(self._part.crc) if self._use_crc else md5_header(self._part.views)
-        self._retry(lambda: self._client.call("PutObject", self._url, Body=_Body(self._part, self._pace), **checksum))
+def checksum_header(part: Part, use_crc: bool) -> dict[str, Any]:
+    return crc_header(part.crc) if use_crc else md5_header(part.views)
 
 
 class MultipartUpload(Upload):
-    def __init__(self, client: Client, retry: Retry, url: str, use_crc: bool, copy_quirks: set[str]) -> None:
+    def __init__(self, client: Client, retry: Retry, url: str, use_crc: bool, quirks: Quirks) -> None:
         self._client, self._retry, self._url, self._use_crc = client, retry, url, use_crc
-        self._copy_quirks = copy_quirks
+        self._quirks = quirks
         self._token = uuid.uuid4().hex
         self._parts: dict[int, dict[str, Any]] = {}
         self._sources: set[tuple[str, str]] = set()
@@ -120,13 +73,17 @@ class MultipartUpload(Upload):
         self._parts[part.number] = {"PartNumber": part.number, "ETag": etag, **checksum}
 
     def write(self, part: Part, pace: Pace) -> None:
-        request: dict[str, Any] = crc_header(part.crc) if self._use_crc else md5_header(part.views)
-        request |= {"UploadId": self._id, "PartNumber": part.number}
-        reply = self._retry(lambda: self._client.call("UploadPart", self._url, Body=_Body(part, pace), **request))
+        request: dict[str, Any] = checksum_header(part, self._use_crc) | {
+            "UploadId": self._id,
+            "PartNumber": part.number,
+        }
+        reply = self._retry(lambda: self._client.call("UploadPart", self._url, Body=Body(part, pace), **request))
         self._record(part, reply["ETag"])
 
     def copy(self, part: Part, source: StoredRange) -> bool:
-        if "refused" in self._copy_quirks:
+        if self._quirks.refuses_copies or (not part.views if self._use_crc else self._quirks.hides_md5):
+            return False
+        if self._client.version_in(source.url):
             return False
         bucket, key = split(source.url)
         try:
@@ -145,17 +102,26 @@ class MultipartUpload(Upload):
         except UploadLostError:
             raise
         except StoreError as error:
-            if self._use_crc and isinstance(error, RequestRejectedError):
+            if self._use_crc and isinstance(error, RequestRejectedError) and not self._quirks.refuses_md5:
                 # MinIO copies parts only into uploads that declare no checksum.
-                self._copy_quirks.add("needs md5")
+                self._quirks.copies_only_with_md5 = True
                 raise UploadLostError(str(error)) from None
-            self._copy_quirks.add("refused")
+            self._quirks.refuses_copies = True
             return False
         if self._use_crc and result["ChecksumCRC32"] != crc_header(part.crc)["ChecksumCRC32"]:
+            return False
+        if not self._use_crc and part.views and result["ETag"].strip('"') != md5(part.views).hex():
+            self._quirks.hides_md5 = True
             return False
         self._sources.add((source.url, source.version))
         self._record(part, result["ETag"])
         return True
+
+    def is_copy_of(self, version: str) -> bool:
+        tags = [self._parts[number]["ETag"].strip('"') for number in sorted(self._parts)]
+        with suppress(ValueError):
+            return version.strip('"') == f"{md5(map(bytes.fromhex, tags)).hex()}-{len(tags)}"
+        return False
 
     def commit(self) -> str:
         # Not every store honours CopySourceIfMatch.

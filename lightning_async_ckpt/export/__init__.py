@@ -1,0 +1,1 @@
+"""The model in a checkpoint of any kind, without its optimizer."""

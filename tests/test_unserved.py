@@ -1,0 +1,36 @@
+"""A framework that the variable cannot serve says so."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+HUGGING_FACE = """
+import torch, transformers
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(64, 8, 16, 1, 2))
+arguments = transformers.TrainingArguments("out", max_steps=2, save_steps=1, use_cpu=True, report_to=[])
+data = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 16
+transformers.Trainer(model, arguments, train_dataset=data).train()
+"""
+PLAIN = "import torch; torch.save({}, 'a.pt'); torch.save({}, 'b.pt')"
+
+
+def warnings_of(script, variable):
+    env = os.environ | {"LIGHTNING_ASYNC_CKPT": variable}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [line.partition("no effect on ")[2] for line in done.stderr.splitlines() if "LIGHTNING_ASYNC_CKPT" in line]
+
+
+@pytest.mark.parametrize(("script", "name"), [(HUGGING_FACE, "Hugging Face's Trainer"), (PLAIN, "torch.save")])
+def test_it_is_said_once(script, name):
+    (warning,) = warnings_of(script, "s3://bucket/run")
+    assert warning.startswith(name)
+
+
+@pytest.mark.parametrize(("script", "variable"), [(PLAIN, "off"), (f"import lightning.fabric; {PLAIN}", "1")])
+def test_nothing_is_said_while_it_is_off_or_beside_lightning(script, variable):
+    assert warnings_of(script, variable) == []
