@@ -8,6 +8,8 @@ from harness.servers import s3_server
 from harness.slow_link import slow_link
 
 MB = 1_000_000
+QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+QUIET["enable_model_summary"] = False
 # In memory: the kernel would write a disk back at full priority, on cores that a real store does not share.
 SERVER_HOME = "/dev/shm" if os.path.isdir("/dev/shm") else None
 
@@ -44,3 +46,19 @@ def print_table(header, rows):
 
 def milliseconds(seconds):
     return f"{seconds * 1000:,.0f} ms"
+
+
+def plot_bars(panels, unit, path):
+    """`panels` has a value for each checkpointer, under each title."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    grid = figure.subplots(1, len(panels), squeeze=False, sharey=True)[0]
+    for axes, (title, values) in zip(grid, panels.items(), strict=True):
+        names = ["lightning-async-ckpt" if name == "ours" else name for name in values]
+        bars = axes.barh(names, values.values(), color=["#1a7f37" if name == "ours" else "#8c959f" for name in values])
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set(title=title, xlabel=unit, xmargin=0.15)
+        axes.yaxis.set_inverted(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -21,10 +21,7 @@ from lightning_async_ckpt._util.units import parse_size
 from lightning_async_ckpt.cli.bench.model import Model
 from lightning_async_ckpt.core import lifecycle
 
-from .common import MB, milliseconds, print_table, store
-
-QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-QUIET["enable_model_summary"] = False
+from .common import MB, QUIET, milliseconds, print_table, store
 
 
 def overhead(arguments):

@@ -9,7 +9,7 @@ from lightning_async_ckpt._util.units import parse_size
 from lightning_async_ckpt.cli.bench.runner import PEERS, VARIANTS, compare
 from lightning_async_ckpt.storage.access import Access
 
-from .common import MB, milliseconds, print_table, store
+from .common import MB, milliseconds, plot_bars, print_table, store
 
 LINKS = {"plain": (0, 0), "slowed": (50 * MB, 100 * MB)}
 NAMES = {"device": ("control", *PEERS, "ours-at-step-2"), "cpu": ("ours", "ours-defer-none", "ours-defer-parameters")}
@@ -39,20 +39,13 @@ def report(link, runs):
 
 
 def plot(results, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
-    for axes, (link, runs) in zip(
-        figure.subplots(1, len(results), squeeze=False, sharey=True)[0], results.items(), strict=True
-    ):
-        runs = [run for run in runs if "lost" in run and run["name"] in PEERS]
-        colours = ["#1a7f37" if run["name"] == "ours" else "#8c959f" for run in runs]
-        bars = axes.barh([run["name"] for run in runs], [run["mean_lost"] for run in runs], color=colours)
-        axes.bar_label(bars, fmt="%.2f", padding=3)
-        axes.set(title=f"{link.capitalize()} link", xlabel="Seconds of training lost per checkpoint", xmargin=0.15)
-        axes.yaxis.set_inverted(True)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    panels = {
+        f"{link.capitalize()} link": {
+            run["name"]: run["mean_lost"] for run in runs if "lost" in run and run["name"] in PEERS
+        }
+        for link, runs in results.items()
+    }
+    plot_bars(panels, "Seconds of training lost per checkpoint", path)
 
 
 def main():

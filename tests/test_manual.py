@@ -28,6 +28,12 @@ def test_the_page_on_continuous_checkpoints(s3):
 
 
 @pytest.mark.slow
+def test_the_page_on_tiers(s3):
+    manual.run_python("docs/tiers.md", s3)
+    assert "tiers/continuous-16.ckpt" in s3.keys() and not list(Path("tier").glob("*.spill"))
+
+
+@pytest.mark.slow
 def test_the_quick_start_and_the_commands(s3, monkeypatch):
     manual.run_python("docs/quick-start.md", s3)
     manual.run_commands("docs/command.md", s3, monkeypatch)

@@ -58,7 +58,7 @@ def test_a_module_is_loaded_with_the_plugins_credentials(s3, trained):
     io, weights = trained
     assert_same(io.load_module(models.Model, f"{s3.url}/x.ckpt", width=512).state_dict(), weights)
     with pytest.raises(CheckpointError, match="subclass of LightningModule"):
-        io.load_module(f"{s3.url}/x.ckpt", models.Model)
+        io.load_module(models.Model(), f"{s3.url}/x.ckpt")
     s3.write("unsafe.ckpt", stock_bytes({"state_dict": weights, "call": os.getcwd}))
     with pytest.raises(Exception, match="Weights only load failed"):
         io.load_module(models.Model, f"{s3.url}/unsafe.ckpt")

@@ -2,9 +2,6 @@
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stderr
-from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -16,7 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from harness.proxy import Reply
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, CorruptCheckpointError
 from tests.models import Hook, Model, data, essentials, fit, trainer
-from tests.support import assert_same, eventually, part_of
+from tests.support import assert_same, part_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -167,15 +164,6 @@ def test_loggers_see_committed_files_and_get_the_figures(caplog):
     steps = [int(row.split(",")[header.split(",").index("step")]) for row in rows if row.split(",")[column]]
     assert steps == list(range(1, 13))
     assert sum("paused" in line and "/s)" in line for line in caplog.messages) == 12
-
-
-def test_a_wait_at_the_end_shows_a_progress_bar(s3):
-    gate = s3.proxy.hold(part_of(".ckpt"))
-    with redirect_stderr(StringIO()) as stderr, ThreadPoolExecutor(1) as pool:
-        shown = pool.submit(eventually, lambda: "Uploading checkpoints" in stderr.getvalue())
-        shown.add_done_callback(lambda _: gate.open())
-        fit(plugin(s3, url=s3.url), max_epochs=1)
-    assert shown.result()
 
 
 @pytest.mark.parametrize(

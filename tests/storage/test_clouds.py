@@ -9,6 +9,7 @@ import threading
 import zlib
 from contextlib import closing
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -137,6 +138,7 @@ def test_wrong_settings_are_named_at_the_start(cloud):
 
 
 def test_azure_without_the_right_credentials_says_what_to_pass(az):
+    fsspec.get_filesystem_class("az").clear_instance_cache()  # an earlier test's came from the variables
     with pytest.raises(CheckpointError, match="Pass connection_string"):
         Saver().check("az://container/run")
     wrong = {"connection_string": az.options["connection_string"].replace("AccountKey=a", "AccountKey=b")}
