@@ -147,6 +147,15 @@ def part_of(name):
     return lambda request: request.operation in ("UploadPart", "Put") and name in request.key and request.size > 1000
 
 
+def stock_fp32(checkpoint):
+    script = (
+        "import sys, torch; sys.path.insert(0, sys.argv[1]); import zero_to_fp32 as z;"
+        "torch.save(dict(z.get_fp32_state_dict_from_zero_checkpoint(sys.argv[1])), 'fp32.pt')"
+    )
+    subprocess.run([sys.executable, "-c", script, checkpoint], check=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+    return {key: value.detach() for key, value in torch.load("fp32.pt").items()}
+
+
 class Job:
     """One process for each rank of a program in tests/programs. It is given `config` as JSON."""
 

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,7 @@ import torch
 
 from harness.proxy import Proxy, Reply
 from lightning_async_ckpt.cli.main import main
-from tests.support import Bucket, assert_same, eventually, is_gone, job, part_of, run, uploaders_of
+from tests.support import Bucket, assert_same, eventually, is_gone, job, part_of, run, stock_fp32, uploaders_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 
@@ -97,15 +95,6 @@ def test_stock_reads_ours_and_we_read_stocks_each_rank_its_own_files(trained):
     assert len(opened) == len(set(opened)) == 6
 
 
-def stock_fp32(checkpoint):
-    script = (
-        "import sys, torch; sys.path.insert(0, sys.argv[1]); import zero_to_fp32 as z;"
-        "torch.save(dict(z.get_fp32_state_dict_from_zero_checkpoint(sys.argv[1])), 'fp32.pt')"
-    )
-    subprocess.run([sys.executable, "-c", script, checkpoint], check=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
-    return {key: value.detach() for key, value in torch.load("fp32.pt").items()}
-
-
 @pytest.mark.parametrize("name", ["zero2", "zero3", "zero3_bf16"])
 def test_export_equals_zero_to_fp32(trained, monkeypatch, name):
     s3, _, _ = trained
@@ -157,6 +146,7 @@ def test_another_number_of_ranks_reads_ranges_and_gets_what_ds_to_universal_give
     names, cases = ("zero1_bf16", "zero2_fp16", "zero3_bf16"), {}
     for name in (*names, "zero2", "zero3"):
         cases[name] = CASES[name] | {"plugin": {}, "resume": f"{s3.url}/{name}/step=2.ckpt", "tell_state": True}
+    cases["zero3_bf16"]["edit_masters"] = False  # DeepSpeed's setter fails on uneven partitions
     cases |= {f"{name}/universal": cases[name] | {"universal": True} for name in names}
     for key in s3.keys("zero3/step=4.ckpt"):
         s3.write(f"rotten/{key}", s3.read(key))
@@ -165,7 +155,7 @@ def test_another_number_of_ranks_reads_ranges_and_gets_what_ds_to_universal_give
     wider = run("sharded.py", 3, s3.env, cases=cases)
     for name in names:
         assert wider.said(name, 2) == wider.said(f"{name}/universal", 2), name
-    for name in ("zero2", "zero3"):  # frozen and tied parameters, of which the converter loses the first
+    for name in ("zero2", "zero3"):  # with frozen and tied parameters
         assert wider.said(name)[0]["losses"]["2"] == done.said(f"{name}/stock")[0]["losses"]["2"]
     assert wider.output(0).count("Converting it in") == len(names)
     assert all("is corrupt" in wider.said("rotten", rank)[0]["error"] for rank in range(3))

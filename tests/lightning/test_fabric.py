@@ -12,7 +12,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
 from lightning_async_ckpt.cli.main import main
-from tests.support import assert_same, eventually, job, part_of
+from tests.support import assert_same, eventually, job, part_of, stock_fp32
 
 KINDS = {
     "zero2": {"kind": "deepspeed", "stage": 2},
@@ -66,12 +66,12 @@ def test_each_strategy_overlaps_commits_and_loads_in_its_stock_layout(s3):
     own, whole = sizes[f"{s3.url}/zero3.ckpt"]
     assert own < whole == sum(len(s3.read(key)) for key in s3.keys("zero3.ckpt") if key.endswith(".pt"))
     assert f"zero3.ckpt: {whole / 1024:.1f} KiB" in done.output(0)
-    expected = torch.load("stock/fsdp_full")["model"]
-    for name in ("fsdp", "parallel", "parallel_full", "zero2"):
+    full, zero2 = torch.load("stock/fsdp_full")["model"], stock_fp32("stock/zero2")
+    for name, expected in {"fsdp": full, "parallel": full, "parallel_full": full, "zero2": zero2}.items():
         source = s3.download(f"{name}.ckpt", name + "/copy") if "full" not in name else "stock/parallel_full"
         assert main(["export", str(source), "out.ckpt"]) == 0
         exported = torch.load("out.ckpt", weights_only=False)
-        torch.testing.assert_close(dict(exported["state_dict"]), dict(expected), atol=1e-3, rtol=0)
+        torch.testing.assert_close(dict(exported["state_dict"]), dict(expected), atol=0, rtol=0)
         assert exported["done"] == 2 and "optimizer" not in exported
 
 
