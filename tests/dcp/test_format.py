@@ -50,6 +50,7 @@ def test_shards_are_read_from_the_local_tier(s3):
     sources = save(url, [state, state], storage_options=s3.options, spill_dir="tier").sources(url)
     loaded = {"weights": torch.zeros(100_000)}
     s3.proxy.requests.clear()
-    torch.distributed.checkpoint.load(loaded, storage_reader=StoreReader(sources, examine(sources.store, url)))
+    reader = StoreReader(Ranks(), sources, examine(sources.store, url))
+    torch.distributed.checkpoint.load(loaded, storage_reader=reader)
     assert_same(loaded, state)
     assert not [request for request in s3.proxy.requests if request.operation == "Get" and ".distcp" in request.key]

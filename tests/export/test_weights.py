@@ -23,7 +23,9 @@ class Wrapper(L.LightningModule):
 
         super().__init__()
         self.save_hyperparameters()
-        self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(64, 8, 16, layers, 2))
+        self.model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=layers, n_head=2)
+        )
         self.register_buffer("seen", torch.zeros(1))
 
 

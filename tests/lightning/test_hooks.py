@@ -79,7 +79,8 @@ def our_functions_in(action):
         action()
     finally:
         sys.setprofile(None)
-    return called - {"<genexpr>", "wrapped", "checkpoint_io_of", "lightning_callbacks", "_is_on", "_is_plainly_off"}
+    entry_points = {"lightning_callbacks", "fabric_callbacks", "_is_on", "_is_plainly_off"}
+    return called - entry_points - {"<genexpr>", "wrapped", "checkpoint_io_of"}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -87,7 +88,8 @@ def test_a_trainer_without_the_plugin_is_untouched(caplog):
     AsyncS3CheckpointIO()
     made = trainer(None, ModelCheckpoint("run", save_last="link"))
     assert our_functions_in(lambda: made.fit(Model(), data())) - {"_on_audit_event", "<listcomp>"} == {
-        "_select_ckpt_path"
+        *("get_filesystem", "backend_of", "scheme"),
+        "_select_ckpt_path",
     }
     assert [type(callback) for callback in made.callbacks] == [ModelCheckpoint] and "Committed" not in caplog.text
 
