@@ -1,6 +1,7 @@
 """Uploads to the emulators of GCS and Azure, beside each library's own `put`."""
 
 import argparse
+import logging
 import os
 from contextlib import ExitStack
 from functools import partial
@@ -51,6 +52,7 @@ def compare(server, state, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="256MiB")
+    logging.disable(logging.INFO)
     state, rows = adamw_state(parser.parse_args().size), []
     for scheme, link in ((scheme, link) for scheme in ("gs", "az") for link in LINKS):
         with ExitStack() as stack:

@@ -24,6 +24,7 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_async_ckpt._util.frames import frame_of
 from lightning_async_ckpt.core import lifecycle
 from lightning_async_ckpt.snapshot import devices
 
@@ -284,7 +285,7 @@ class SimulatedDevice:
         self._waiters += 1
         self.lock.notify_all()
         while not event.done and self.steps <= event.step:
-            frame, now = sys._current_frames().get(self._trainer), time.monotonic()
+            frame, now = frame_of(self._trainer), time.monotonic()
             if frame and frame.f_code.co_filename != threading.__file__:
                 moved = now
             if now - moved > 0.1 or now - started > 5:

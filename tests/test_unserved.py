@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 HUGGING_FACE = """
 import torch, transformers
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(64, 8, 16, 1, 2))
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2))
 arguments = transformers.TrainingArguments("out", max_steps=2, save_steps=1, use_cpu=True, report_to=[])
 data = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 16
 transformers.Trainer(model, arguments, train_dataset=data).train()

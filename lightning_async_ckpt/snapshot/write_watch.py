@@ -1,12 +1,12 @@
 """Notice an in-place change to a tensor whose copy was deferred."""
 
-import sys
 import threading
 import time
 
 import psutil
 import torch
 
+from .._util.frames import frame_of
 from .._util.torch_internals import write_count
 
 _ASLEEP_SECONDS = 0.2
@@ -44,7 +44,7 @@ class WriteWatch:
         self.end()
 
     def _position(self) -> tuple[int, int] | None:
-        frame = sys._current_frames().get(self._thread.ident or 0)
+        frame = frame_of(self._thread.ident or 0)
         return frame and (id(frame.f_code), frame.f_lasti)
 
     def _cpu_seconds(self) -> float:

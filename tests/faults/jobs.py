@@ -8,10 +8,9 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from harness import cpu_deepspeed
+from harness import cpu_deepspeed, forks
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
 from tests import noisy
-from tests.faults import forks
 from tests.models import QUIET, Hook
 from tests.programs.common import digest
 from tests.programs.sharded import make_strategy

@@ -19,10 +19,9 @@ from pathlib import Path
 import psutil
 from tqdm import tqdm
 
-from harness import LOOPBACK_ONLY
+from harness import LOOPBACK_ONLY, forks
 from harness.proxy import RESET, Proxy
 from harness.servers import s3_server
-from tests.faults import forks
 from tests.faults.jobs import BATCHES, train
 from tests.support import Bucket, eventually, uploaders_of
 

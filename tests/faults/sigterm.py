@@ -8,9 +8,9 @@ import time
 import lightning.pytorch as pl
 import torch
 
+from harness import forks
 from harness.proxy import Proxy
 from lightning_async_ckpt import AsyncS3CheckpointIO
-from tests.faults import forks
 from tests.models import QUIET, Hook
 from tests.programs.sharded import Model, make_strategy
 from tests.support import Bucket, eventually, part_of

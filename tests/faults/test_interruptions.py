@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from harness import forks
 from tests import support
-from tests.faults import forks
 from tests.faults.jobs import BATCHES, EPOCHS, JOBS, train
 from tests.support import eventually
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.faults import forks
+from harness import forks
 from tests.faults.jobs import BATCHES
 from tests.faults.recovery import EPOCHS, FAULTS, Trial, entries, newest_whole_step, rank_main, run_trial
 from tests.support import eventually

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from harness.forks import processes
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Proxy, Reply
 from lightning_async_ckpt import new_run_id
 from lightning_async_ckpt.commit import garbage
 from tests.faults import sigterm, trainers
-from tests.faults.forks import processes
 from tests.faults.plan import FAULT_STEP, KILLS, LASTING, REAL_JOBS, SIGNALS, STEPS, STOPS
 from tests.support import Bucket, eventually, uploaders_of
 
