@@ -1,9 +1,9 @@
 """Read the records of an archive as parallel ranges, straight into their buffers, and check their CRCs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
@@ -16,12 +16,19 @@ from .directory import Record
 _SMALL = 64 << 10  # a record this small is read with its header; a gap this small is read over
 _LARGEST_RANGE = 16 * MIB
 
+Placed = TypeVar("Placed", bound=Any)  # with an `offset` in the file, and a `size`
+
 
 class _Piece(NamedTuple):
     record: Record
     offset: int  # in the file
     size: int
     start: int | None  # in the record's data; None for a whole record, header and all
+
+
+def range_size_for(total: int, concurrency: int) -> int:
+    """As few requests as keep every connection busy."""
+    return min(max(total // concurrency, MIB), _LARGEST_RANGE)
 
 
 def _pieces(reader: Reader, records: Iterable[Record], range_size: int, check_headers: bool) -> Iterator[_Piece]:
@@ -34,8 +41,9 @@ def _pieces(reader: Reader, records: Iterable[Record], range_size: int, check_he
                 yield _Piece(record, offset + start, min(range_size, record.size - start), start)
 
 
-def _ranges(pieces: Iterable[_Piece], range_size: int) -> Iterator[list[_Piece]]:
-    group: list[_Piece] = []
+def join_ranges(pieces: Iterable[Placed], range_size: int) -> Iterator[list[Placed]]:
+    """Of pieces in the file's order, those that one request can fetch."""
+    group: list[Placed] = []
     for piece in pieces:
         if group and (
             piece.offset - group[-1].offset - group[-1].size > _SMALL
@@ -48,18 +56,24 @@ def _ranges(pieces: Iterable[_Piece], range_size: int) -> Iterator[list[_Piece]]
         yield group
 
 
-def _read_range(reader: Reader, pieces: list[_Piece], buffers: Mapping[str, memoryview]) -> list[tuple[int, int]]:
-    views, targets, position = [], [], pieces[0].offset
-    for piece in pieces:
+def read_range(reader: Reader, pieces: Sequence[Placed], targets: Sequence[memoryview]) -> None:
+    views, position = [], pieces[0].offset
+    for piece, target in zip(pieces, targets, strict=True):
         if piece.offset > position:
             views.append(memoryview(bytearray(piece.offset - position)))
-        if piece.start is None or piece.record.name not in buffers:
-            targets.append(memoryview(bytearray(piece.size)))
-        else:
-            targets.append(buffers[piece.record.name][piece.start : piece.start + piece.size])
-        views.append(targets[-1])
+        views.append(target)
         position = piece.offset + piece.size
     reader.read_into(pieces[0].offset, views)
+
+
+def _read_pieces(reader: Reader, pieces: list[_Piece], buffers: Mapping[str, memoryview]) -> list[tuple[int, int]]:
+    targets = [
+        memoryview(bytearray(piece.size))
+        if piece.start is None or piece.record.name not in buffers
+        else buffers[piece.record.name][piece.start : piece.start + piece.size]
+        for piece in pieces
+    ]
+    read_range(reader, pieces, targets)
     crcs = []
     for piece, data in zip(pieces, targets, strict=True):
         if piece.start is None:
@@ -83,12 +97,12 @@ def read_records(
     records = list(records)
     # A second reading tells damage on the way from damage in the store.
     for _ in range(2):
-        range_size = min(max(sum(record.size for record in records) // concurrency, MIB), _LARGEST_RANGE)
-        ranges = list(_ranges(_pieces(reader, records, range_size, check_headers), range_size))
+        range_size = range_size_for(sum(record.size for record in records), concurrency)
+        ranges = list(join_ranges(_pieces(reader, records, range_size, check_headers), range_size))
         crcs: dict[str, list[tuple[int, int]]] = defaultdict(list)
         pool = ThreadPoolExecutor(concurrency)
         try:
-            for pieces, found in zip(ranges, pool.map(lambda r: _read_range(reader, r, buffers), ranges), strict=True):
+            for pieces, found in zip(ranges, pool.map(lambda r: _read_pieces(reader, r, buffers), ranges), strict=True):
                 for piece, crc in zip(pieces, found, strict=True):
                     crcs[piece.record.name].append(crc)
                 on_progress(sum(piece.size for piece in pieces))

@@ -37,8 +37,13 @@ class AsyncCheckpointCompanion(Callback):
         redirect_folders(io, trainer, may_claim=saves)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # Or the arena and the uploader would compete with a load, for memory and for cores.
+        if not trainer.strategy.restore_checkpoint_after_setup:
+            self._start(trainer)
+
+    def _start(self, trainer: Any) -> None:
         if (run := run_of(trainer)) and not trainer.fast_dev_run:
-            run.start()
+            run.start(trainer.global_step)
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any) -> None:
         if run := run_of(trainer):
@@ -63,8 +68,7 @@ class AsyncCheckpointCompanion(Callback):
     on_validation_start = on_validation_end = on_train_epoch_end = _fence_parameters
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if run := run_of(trainer):
-            run.resume_at(trainer.global_step)
+        self._start(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if any(is_a(callback, "StochasticWeightAveraging") for callback in trainer.callbacks):

@@ -84,15 +84,11 @@ class TrainingRun:
         for url in self.tiers.recovery.catch_up() if self.tiers else ():
             self.names.add(url)
 
-    def start(self, step: int = 0) -> None:
-        """Once the optimizers exist. It prepares the arena from an estimate."""
+    def start(self, step: int) -> None:
+        """Once the optimizers exist. It prepares the arena from an estimate. Call it again after a load."""
         self._last_step = step
         self._watch()
         self._warm()
-
-    def resume_at(self, step: int) -> None:
-        """If a checkpoint was loaded after `start`."""
-        self._last_step = step
 
     def step(self, step: int) -> bool:
         """After each batch, with the number of optimizer steps so far. Returns whether that number is new.

@@ -1,26 +1,24 @@
 """Read each stored byte on one rank only, though several need it or its checksum."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from .._util.units import MIB
 from ..errors import CorruptCheckpointError, NotFoundError, ObjectChangedError
 from ..format.directory import Directory, Record, read_directory
-from ..format.ranges import read_records
+from ..format.ranges import join_ranges, range_size_for, read_range, read_records
 from ..restore.buffers import Buffers
 from ..restore.loader import check_save, is_plain
 from ..restore.sources import Sources
 from ..storage.base import Reader
 from ..storage.parts import combine_crcs
 from .ranks import Ranks
-
-_LARGEST_SPAN = 4 * MIB
 
 
 def fetch_together(
@@ -87,19 +85,29 @@ class StoredRecord:
 
 Span = tuple[StoredRecord, int, memoryview]
 """A record, an offset in its data, and where the bytes from there belong."""
-_Piece = tuple[StoredRecord, int, int, memoryview | None]  # with its size; without a place, it is only summed
 _Sum = tuple[StoredRecord, int, int, int]  # an offset, a size and a CRC
+
+
+class _Piece(NamedTuple):
+    stored: StoredRecord
+    start: int
+    size: int
+    view: memoryview | None = None  # without one, it is only summed
+
+    @property
+    def offset(self) -> int:
+        return self.stored.offset + self.start
 
 
 def read_spans(ranks: Ranks, sources: Sources, spans: Sequence[Span]) -> None:
     """On every rank, with spans that no other has. A checksum covers a whole record, so the ranks check it together."""
 
-    def read(pieces: Iterable[_Piece]) -> list[_Sum]:
+    def read(pieces: Sequence[_Piece]) -> list[_Sum]:
         return [found for sums in ranks.gather(ranks.together(lambda: _read(sources, pieces))) for found in sums]
 
     # A second reading tells damage on the way from damage in the store.
     for _ in range(2):
-        sums = read((record, start, len(view), view) for record, start, view in spans)
+        sums = read([_Piece(record, start, len(view), view) for record, start, view in spans])
         sums += read(list(_gaps(sums))[ranks.rank :: ranks.count])
         damaged = [
             stored
@@ -126,24 +134,26 @@ def _gaps(sums: list[_Sum]) -> Iterator[_Piece]:
         position = 0
         for start, size, _ in (*parts, (stored.record.size, 0, 0)):
             if start > position:
-                yield stored, position, start - position, None
+                yield _Piece(stored, position, start - position)
             position = start + size
 
 
-def _read(sources: Sources, pieces: Iterable[_Piece]) -> list[_Sum]:
-    short = [
-        (record, start + skip, min(_LARGEST_SPAN, size - skip), view and view[skip : skip + _LARGEST_SPAN])
-        for record, start, size, view in pieces
-        for skip in range(0, size, _LARGEST_SPAN)
-    ]
+def _read(sources: Sources, pieces: Sequence[_Piece]) -> list[_Sum]:
+    step = range_size_for(sum(piece.size for piece in pieces), sources.concurrency)
+    short = (
+        _Piece(stored, start + skip, min(step, size - skip), view and view[skip : skip + step])
+        for stored, start, size, view in sorted(pieces, key=lambda piece: (piece.stored.url, piece.offset))
+        for skip in range(0, size, step)
+    )
+    ranges = [group for _, own in groupby(short, lambda piece: piece.stored.url) for group in join_ranges(own, step)]
     with ExitStack() as stack:
-        readers = {url: stack.enter_context(closing(sources.store.open(url))) for url in {p[0].url for p in short}}
+        files = {piece.stored.url for piece in pieces}
+        readers = {url: stack.enter_context(closing(sources.store.open(url))) for url in files}
 
-        def read(piece: _Piece) -> _Sum:
-            stored, start, size, view = piece
-            view = view or memoryview(bytearray(size))
-            readers[stored.url].read_into(stored.offset + start, [view])
-            return stored, start, size, crc32(view)
+        def read(group: list[_Piece]) -> list[_Sum]:
+            views = [piece.view or memoryview(bytearray(piece.size)) for piece in group]
+            read_range(readers[group[0].stored.url], group, views)
+            return [(p.stored, p.start, p.size, crc32(view)) for p, view in zip(group, views, strict=True)]
 
         stack.callback((pool := ThreadPoolExecutor(sources.concurrency)).shutdown, cancel_futures=True)
-        return list(pool.map(read, short))
+        return [found for sums in pool.map(read, ranges) for found in sums]
