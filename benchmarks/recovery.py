@@ -21,6 +21,7 @@ from lightning_async_ckpt._util.units import MIB, parse_size
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model, typical_seconds
 from lightning_async_ckpt.cli.bench.runner import summarise
+from lightning_async_ckpt.lightning.resume import ResumeMixin
 from lightning_async_ckpt.training.recovery import Recovery
 
 from .common import MB, QUIET, milliseconds, print_table, store
@@ -35,7 +36,7 @@ def _resident(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def note_restores():
+def note_restores(connector=ResumeMixin):
     """The search and the check of the tiers, and the load."""
 
     def timed(original, *arguments, **keywords):
@@ -46,7 +47,7 @@ def note_restores():
         return result
 
     wrap(Recovery, "survey", timed)
-    wrap(_CheckpointConnector, "resume_start", timed)
+    wrap(connector, "resume_start", timed)
 
 
 def restore_seconds(job):
@@ -75,7 +76,7 @@ def _resume(tier, url, size):
 
 
 def _stock_resume(tier, path, size):
-    note_restores()
+    note_restores(_CheckpointConnector)
     fit(size, [LambdaCallback(on_train_start=_idle)], ckpt_path=path)
 
 
@@ -108,6 +109,7 @@ def restore(arguments):
         (file,) = Path(nodes.tiers[0]).glob("*.spill/files/checkpoint")
         io = AsyncS3CheckpointIO()
         io.save_checkpoint(torch.load(file, mmap=True), f"{url}/stock.ckpt")
+        io.saver.wait()
         nodes.start(_resume, url, size)
         nodes.await_note("step")
         nodes.stop("node lost", 0)
