@@ -320,6 +320,19 @@ def test_fabrics_first_save_finds_pinned_memory():
     assert device.blocking_bytes == 0 and torch.load("x.ckpt")["model"]["weight"].equal(model.weight)
 
 
+@pytest.mark.parametrize("loads_late", [False, True])
+def test_the_arena_is_warmed_as_soon_as_the_load_is_over(loads_late):
+    class Strategy(L.pytorch.strategies.SingleDeviceStrategy):
+        restore_checkpoint_after_setup = loads_late  # as under DeepSpeed and FSDP
+
+    io, is_warming = AsyncS3CheckpointIO(), []
+    look = dict.fromkeys(
+        ("on_fit_start", "on_train_start"), lambda _: is_warming.append(bool(io.saver.uploader_pids()))
+    )
+    fit(io, Hook(**look), strategy=Strategy(), max_epochs=1)
+    assert is_warming == [not loads_late, True]
+
+
 def test_saves_after_fit_keep_its_pinned_memory_and_its_uploader():
     with SimulatedDevice().installed() as device:
         io, uploaders = AsyncS3CheckpointIO(), set()
