@@ -1,9 +1,12 @@
 """Real ranks that start in a moment, as forks of a process that has made the slow imports."""
 
+import atexit
 import json
 import multiprocessing
 import os
+import runpy
 import signal
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +14,7 @@ from pathlib import Path
 from . import free_port
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["harness.cpu_deepspeed", "deepspeed", "lightning_async_ckpt.lightning.continuous", "torch._dynamo", "s3fs"]
-)
+processes.set_forkserver_preload(["harness.preload"])
 
 
 def note(**fields):
@@ -22,13 +23,36 @@ def note(**fields):
         file.write(json.dumps({"rank": int(os.environ["RANK"]), "time": time.time()} | fields) + "\n")
 
 
-def _main(target, arguments, folder, env):
+def _main(target, arguments, folder, env, log="output"):
     os.setsid()
     os.chdir(folder)
     os.environ.update(env)
-    output = os.open("output", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(output, 1), os.dup2(output, 2)
     target(*arguments)
+
+
+def _run_script(*argv):
+    sys.argv[:], sys.path[:0] = argv, [os.path.dirname(argv[0])]
+    sys.stdout.reconfigure(line_buffering=True)
+    runpy.run_path(argv[0], run_name="__main__")
+    atexit._run_exitfuncs()  # a fork leaves without them
+
+
+class Script(processes.Process):
+    """A Python script in a fork, with the methods of `Popen` that wait for it."""
+
+    def __init__(self, argv, folder, env, log):
+        super().__init__(target=_main, args=(_run_script, argv, folder, env, log))
+        self.start()
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self, seconds=None):
+        self.join(seconds)
+        assert self.exitcode is not None, "a rank hangs"
+        return self.exitcode
 
 
 class Ranks:

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from harness import free_port
+from harness import forks, free_port
 from lightning_async_ckpt import Saver, Settings, Shard, new_run_id
 from lightning_async_ckpt.snapshot.capture import Capture
 
@@ -156,8 +156,14 @@ def stock_fp32(checkpoint):
     return {key: value.detach() for key, value in torch.load("fp32.pt").items()}
 
 
+def _start_python(argv, cwd, env, log):
+    with open(log, "w") as file:
+        command = [sys.executable, "-u", *argv]
+        return subprocess.Popen(command, cwd=cwd, env=env, stdout=file, stderr=file, start_new_session=True)
+
+
 class Job:
-    """One process for each rank of a program in tests/programs. It is given `config` as JSON."""
+    """A program in tests/programs, which is given `config` as JSON. It runs in a new Python, or in a fork per rank."""
 
     def __init__(self, program, config, ranks, env, cwds):
         self.processes, self._logs, port = [], [], free_port()
@@ -165,14 +171,10 @@ class Job:
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "GROUP_RANK": 0, "MASTER_PORT": port}
             place = {name: str(value) for name, value in place.items()} if ranks else {}
             self._logs.append(Path(f"job{port}-{rank}.log").absolute())
-            with open(self._logs[-1], "w") as log:
-                command = [sys.executable, "-u", str(PROGRAMS / program), json.dumps(config)]
-                options = {
-                    "env": os.environ | place | (env or {}),
-                    "cwd": cwds and cwds[rank],
-                    "start_new_session": True,
-                }
-                self.processes.append(subprocess.Popen(command, stdout=log, stderr=log, **options))
+            argv, cwd = [str(PROGRAMS / program), json.dumps(config)], cwds[rank] if cwds else Path.cwd()
+            start = forks.Script if ranks else _start_python
+            self._logs[-1].touch()
+            self.processes.append(start(argv, cwd, os.environ | place | (env or {}), self._logs[-1]))
         self.pid = self.processes[0].pid
 
     def output(self, rank=None):

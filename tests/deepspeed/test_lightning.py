@@ -157,7 +157,7 @@ def test_another_number_of_ranks_reads_ranges_and_gets_what_ds_to_universal_give
         assert wider.said(name, 2) == wider.said(f"{name}/universal", 2), name
     for name in ("zero2", "zero3"):  # with frozen and tied parameters
         assert wider.said(name)[0]["losses"]["2"] == done.said(f"{name}/stock")[0]["losses"]["2"]
-    assert wider.output(0).count("Converting it in") == len(names)
+    assert wider.output().count("Converting it in") == len(names)
     assert all("is corrupt" in wider.said("rotten", rank)[0]["error"] for rank in range(3))
 
 

@@ -177,7 +177,8 @@ class Trial:
         store = self.s3.saver().store(self.s3.url)
         garbage.delete(store, garbage.find(store, self.s3.url, 0, time.time() + 86400))
         assert self.stored() == steps, "gc damaged a checkpoint"
-        assert not self.s3.uploads() and not [key for key in self.s3.keys() if ".async_ckpt" in key], "gc missed some"
+        missed = self.s3.uploads() + [key for key in self.s3.keys() if ".async_ckpt" in key]
+        assert not missed, f"gc missed {missed}"
         return "completed" if complete else "stopped"
 
 
