@@ -60,7 +60,8 @@ class Body:
             gathered += len(view)
         chunk = pieces[0] if len(pieces) == 1 else b"".join(pieces)
         self._position += len(chunk)
-        self._pace(len(chunk))
+        if chunk:  # a cancellation after the last byte would let the abort overtake a part that the store is writing
+            self._pace(len(chunk))
         return chunk
 
 

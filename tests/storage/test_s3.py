@@ -1,4 +1,5 @@
 import json
+import zlib
 from pathlib import Path
 
 import aiobotocore.session
@@ -11,6 +12,7 @@ import s3fs
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Reply
 from harness.servers import KEY, SECRET
 from lightning_async_ckpt import CheckpointError, Saver, Settings
+from lightning_async_ckpt.storage.base import Features, Part
 from lightning_async_ckpt.storage.parts import choose_part_size
 from tests.support import MIB, assert_same, part_of, state
 
@@ -208,3 +210,17 @@ def test_an_outage_ends_in_an_error_after_retry_timeout(s3):
 def test_an_unknown_storage_option_is_named(s3):
     with pytest.raises(CheckpointError, match="region, which s3fs does not take"):
         Saver(Settings.read(storage_options={"region": "x"})).check(s3.url)
+
+
+def test_a_part_that_has_been_sent_whole_is_awaited_despite_a_cancellation(s3):
+    """Or the abort could overtake it, and the store would keep the upload."""
+    store, data, sent = s3.saver().store(s3.url), bytes(MIB), []
+
+    def cancel_at_the_end(size):
+        if sum(sent) == len(data):
+            raise CheckpointError("it was cancelled.")
+        sent.append(size)
+
+    upload = store.begin(f"{s3.url}/x", 2, Features("crc32"))
+    upload.write(Part(1, 0, len(data), zlib.crc32(data), [memoryview(data)]), cancel_at_the_end)
+    assert s3.client.list_parts(Bucket=s3.name, Key="x", UploadId=upload.unfinished.token)["Parts"]
