@@ -181,7 +181,7 @@ def main():
     parts = {part.__name__: part for part in (restore, peer_copy, reshard)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
-    parser.add_argument("--saves", type=int, default=6)
+    parser.add_argument("--saves", type=int, default=12)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
     for name in arguments.only:

@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from .._util.reporting import log
+from .._util.threads import be_nice
 from .._util.units import MIB
 from ..errors import CheckpointError, CorruptCheckpointError
 from ..storage.base import Reader
@@ -63,6 +65,11 @@ class Peers:
         self._reads: queue.SimpleQueue[Note | None] = queue.SimpleQueue()
         self._offers: dict[str, _Offer] = {}
         self._has_warned = False
+        # Gloo's threads inherit the priority too. An idle one could keep the GIL for long while it waits for a core.
+        with ThreadPoolExecutor(1, initializer=be_nice) as starter:
+            starter.submit(self._start).result()
+
+    def _start(self) -> None:
         self._link = Link(self._on_note)
         for _ in range(_SERVERS):
             _in_background(self._serve)

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from .._util.threads import be_nice
+
 
 def _set_idle(thread_id: int, is_idle: bool) -> None:
     """Unlike a nice thread, an idle one gives up its core the moment that training wakes."""
@@ -44,5 +46,5 @@ class Priority:
 
     def lower_for_good(self) -> None:
         """For a thread that only keeps watch. New threads would inherit it."""
-        if self._yields and sys.platform == "linux":  # elsewhere it would be the whole process's
-            os.nice(10)
+        if self._yields:
+            be_nice()

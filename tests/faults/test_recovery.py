@@ -1,5 +1,6 @@
 """Real jobs whose ranks each have a tier of their own."""
 
+import os
 import signal
 import time
 from contextlib import ExitStack
@@ -38,7 +39,11 @@ def test_a_save_that_has_lost_a_part_is_dropped_at_once_with_one_line(minio):
 def with_a_stuck_keeper(*arguments):
     from lightning_async_ckpt.tiers import peers
 
-    peers._download = lambda *_: (forks.note(stuck=True), time.sleep(600))
+    def download(*_):
+        forks.note(stuck=True, nicer_by=os.nice(0) - os.getpriority(os.PRIO_PROCESS, os.getpid()))
+        time.sleep(600)
+
+    peers._download = download
     rank_main(*arguments)
 
 
@@ -48,3 +53,4 @@ def test_a_peer_that_is_stuck_holds_up_no_step(s3, tmp_path):
         eventually(lambda: job.notes("stuck") or not job.is_running(), 200)
         eventually(lambda: len(job.notes("batch", 0)) > BATCHES * (EPOCHS - 1), 40)
         assert job.notes("stuck")[0]["time"] < job.notes("batch")[-1]["time"]
+        assert job.notes("stuck")[0]["nicer_by"] > 0, "the copy competes with training"
