@@ -66,7 +66,9 @@ class Cluster:
         stack.callback(lambda: kill(set().union(*self.helpers)))
 
     def _new_tier(self):
-        return str(self.folder / f"node-{uuid.uuid4().hex[:8]}")
+        name = f"node-{uuid.uuid4().hex[:8]}"
+        self._stack.callback(Path(f"/dev/shm/{name}_ckpt_shm_0").unlink, missing_ok=True)  # DLRover leaves it
+        return str(self.folder / name)
 
     def start(self, target, *arguments):
         """`target` gets its node's tier, and the arguments."""
