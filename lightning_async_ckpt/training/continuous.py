@@ -160,7 +160,7 @@ class Continuous:
             at_risk = max(schedule.interval, seconds) + seconds
             log.info(
                 "A checkpoint costs %.0f ms, so one is saved every %.1f s. A failure without notice loses up to %s.",
-                *(schedule.cost * 1000, schedule.interval, format_duration(at_risk)),
+                *(schedule.cost * 1000, schedule.interval, format_duration(math.ceil(at_risk))),
             )
 
     def _save_step(self, step: int, urgent: bool = False, for_store: bool = True) -> None:

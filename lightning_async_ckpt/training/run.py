@@ -20,10 +20,12 @@ from ..core.progress import wait_showing
 from ..core.saver import Saver
 from ..core.ticket import Ticket
 from ..errors import CheckpointError, OutageError
+from ..format import catalog
 from ..settings import Place
 from ..snapshot import clones, devices
 from ..snapshot.capture import RankFiles
 from ..snapshot.ownership import Ownership, Regions
+from ..storage import urls
 from .fence import Guard
 from .folders import check_folder
 from .names import Names
@@ -227,7 +229,8 @@ class TrainingRun:
 
     def abandon(self) -> None:
         """After `exception`: let pending saves land, without raising over the cause."""
-        interrupted, saver = not isinstance(self.exception, Exception), self.saver
+        saver = self.saver
+        interrupted = not isinstance(self.exception, Exception) or self._restart_needs_no_upload()
         try:
             with _interruptible():
                 self._let_go()
@@ -242,6 +245,11 @@ class TrainingRun:
         finally:
             if self.tiers:
                 self.tiers.close(is_finished=False)
+
+    def _restart_needs_no_upload(self) -> bool:
+        """A continuous run goes on from the tiers, so a slow or dead store must not keep the failed job alive."""
+        saves = [urls.name(ticket.url) for ticket in self.saver.pending() if ticket.action == "save"]
+        return bool(self.tiers and self.notice) and all(map(catalog.CONTINUOUS.fullmatch, saves))
 
 
 @contextmanager

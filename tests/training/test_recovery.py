@@ -59,6 +59,18 @@ def test_a_restart_trains_on_from_the_tier_while_the_store_catches_up(s3, caplog
     assert {s3.load(key)["global_step"] for key in checkpoints(s3)} == {step, 7 * epochs}
 
 
+def test_a_crashed_job_waits_no_longer_than_grace_for_what_its_tier_has(s3, caplog):
+    def crash(trainer):
+        if newest_whole_step(["tier"]):
+            raise ZeroDivisionError
+
+    s3.proxy.spoil(part_of(".ckpt"), RESET)
+    settings = {"grace": 0.5, "retry_timeout": 10}
+    with pytest.raises(ZeroDivisionError):
+        train(s3, Hook(on_train_batch_start=crash), upload_interval=0, settings=settings, max_epochs=999)
+    assert "still pending after grace" in caplog.text and newest_whole_step(["tier"])
+
+
 @pytest.mark.parametrize("upload_interval", [0, 1000])
 def test_the_tier_holds_a_few_private_snapshots_and_none_at_the_end(s3, upload_interval):
     counts, modes, seen = [], set(), set()
