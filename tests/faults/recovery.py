@@ -102,7 +102,8 @@ class Trial:
         self.count = 3 if self.fault == "two nodes lost" or seed % 7 == 6 else 2
         self.name = "ddp3" if (kind, self.count) == ("ddp", 3) else kind
         self.copies = self.rng.choice({"two nodes lost": (1, 2), "nodes swapped": (0,)}.get(self.fault, (1,)))
-        self.upload_interval = self.rng.choice((0, 0.4, 1000))
+        # If the store were ahead of the peer, there would be no read from it to kill the rank in.
+        self.upload_interval = self.rng.choice((1000,) if self.fault == "kill in recovery" else (0, 0.4, 1000))
         self.folder, self.stack = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack
         self.s3 = stack.enter_context(Bucket(server, stack.enter_context(Proxy(server))))
         self.tiers, self.unsound = [str(self.folder / f"node{rank}") for rank in range(self.count)], []
