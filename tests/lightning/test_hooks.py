@@ -103,7 +103,8 @@ def test_a_fabric_without_the_plugin_is_untouched(strategy):
         assert type(fabric) is L.Fabric
 
     AsyncS3CheckpointIO()
-    assert our_functions_in(use) - {"_on_audit_event", "<listcomp>"} == {"_init_fabric"}
+    patches.let_fabric_meet_its_callbacks()  # as after any use of the variable in this process
+    assert our_functions_in(use) - {"_on_audit_event", "<listcomp>"} == {"_init_fabric", "_prepare_run_method"}
 
 
 @pytest.mark.filterwarnings("ignore")
