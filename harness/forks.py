@@ -2,11 +2,12 @@
 
 import atexit
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import runpy
 import signal
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,27 @@ from . import free_port
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["harness.preload"])
+
+
+class Fork(processes.Process):
+    """Safe among threads. `start` polls every fork, and of two threads that poll one at once, one reads status 255."""
+
+    _polling = threading.Lock()
+
+    def start(self):
+        with self._polling:
+            super().start()
+
+    @property
+    def exitcode(self):
+        with self._polling:
+            return super().exitcode
+
+    def is_alive(self):
+        return self.exitcode is None
+
+    def join(self, timeout=None):
+        multiprocessing.connection.wait([self.sentinel], timeout)
 
 
 def note(**fields):
@@ -39,7 +61,7 @@ def _run_script(*argv):
     atexit._run_exitfuncs()  # a fork leaves without them
 
 
-class Script(processes.Process):
+class Script(Fork):
     """A Python script in a fork, with the methods of `Popen` that wait for it."""
 
     def __init__(self, argv, folder, env, log):
@@ -64,7 +86,7 @@ class Ranks:
         self._journal = self.folder / "journal"
         self._journal.write_text("")
         places = (env | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(count))
-        self.processes = [processes.Process(target=_main, args=(target, arguments, folder, place)) for place in places]
+        self.processes = [Fork(target=_main, args=(target, arguments, folder, place)) for place in places]
         for process in self.processes:
             process.start()
 

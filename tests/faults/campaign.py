@@ -32,7 +32,7 @@ def main():
         try:
             return run_trial(plan, server)
         except AssertionError:
-            tqdm.write(traceback.format_exc(), file=sys.stderr)
+            tqdm.write(f"Seed {plan.seed}: {traceback.format_exc()}", file=sys.stderr)
             return "wrong"
 
     with s3_server(arguments.server) as server, ThreadPoolExecutor(arguments.parallel) as pool:

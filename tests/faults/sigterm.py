@@ -34,7 +34,8 @@ def run_trial(plan, server):
             job.signal(signal.SIGTERM, [plan.victim] if "one rank" in plan.fault else None)
             eventually(lambda: "Waiting up to" in job.output() or not job.is_running())
             gate.open()
-            assert job.wait() == [0, 0], job.output()[-4000:]  # as Lightning exits on SIGTERM
+            statuses = job.wait()
+            assert statuses == [0, 0], f"{statuses}\n{job.output()[-4000:]}"  # as Lightning exits on SIGTERM
             last = [job.notes("handed", rank)[-1]["handed"] for rank in (0, 1)]
         steps = {int(key[5:].partition(".")[0]) for key in s3.keys() if key.endswith((".ckpt", "/latest"))}
         assert last[0] == last[1] and set(range(5, last[0] + 1, 5)) <= steps, (

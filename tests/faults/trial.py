@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.forks import processes
+from harness.forks import Fork, processes
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Proxy, Reply
 from lightning_async_ckpt import new_run_id
 from lightning_async_ckpt.commit import garbage
@@ -58,7 +58,7 @@ class Trial:
         for run_id in [new_run_id() for _ in range(jobs)]:
             for rank in range(plan.ranks):
                 arguments = (plan, self.s3.url, options, self.folder, ready, run_id, rank)
-                self.processes.append(processes.Process(target=trainers.main, args=arguments))
+                self.processes.append(Fork(target=trainers.main, args=arguments))
                 self.processes[-1].start()
         ready.wait(120), ready.wait(120)
         self.s3.proxy.rule = self._rule
