@@ -6,6 +6,7 @@ import botocore
 import pyarrow.fs
 import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
+from packaging.version import Version
 
 from harness.servers import KEY, SECRET
 from lightning_async_ckpt import CheckpointError, Saver, Settings
@@ -40,6 +41,9 @@ def test_wrappers_around_pyarrow_take_the_s3_path(s3):
     assert s3.keys() == ["a/b/x.ckpt", "a/y.ckpt", "wrapped.ckpt"]
 
 
+@pytest.mark.skipif(
+    Version(pyarrow.__version__) < Version("27"), reason="this pyarrow would ask Amazon's STS, not AWS_ENDPOINT_URL"
+)
 def test_pyarrows_role_is_assumed(s3, monkeypatch):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
