@@ -25,6 +25,7 @@ def filled(any_s3):
         yield any_s3
 
 
+@pytest.mark.slow
 def test_ls_and_verify_tell_whole_uncommitted_and_corrupt_apart(filled, command):
     status, listed = command(filled, "ls", filled.url)
     assert status == 0 and {(e["url"].rpartition("/")[2], e["step"], e["state"]) for e in listed} == {
@@ -57,6 +58,7 @@ def test_a_command_that_cannot_run_says_why(s3, command):
     assert status == 2 and "The names are" in result["error"]
 
 
+@pytest.mark.slow
 def test_a_path_that_does_not_exist_fails_and_errors_name_the_commands_own_options(s3, command):
     for path in (f"{s3.url}/nothing", "nothing"):
         status, result = command(s3, "ls", path)

@@ -57,6 +57,7 @@ def test_it_removes_what_dead_saves_left_and_nothing_else(any_s3):
     assert s3.client.list_multipart_uploads(Bucket=s3.name, Prefix="foreign.ckpt")["Uploads"]
 
 
+@pytest.mark.slow
 def test_it_removes_a_replaced_folder_that_could_not_be_deleted(s3):
     with Ranks(1, s3.options) as ranks:
         ranks.commit(f"{s3.url}/x", 1)

@@ -22,6 +22,7 @@ def current_seeds(s3, name="x", ranks=3):
     return {file["seed"] // 100 for file in files}
 
 
+@pytest.mark.slow
 def test_a_slow_rank_delays_the_commit_and_no_other_ranks_next_save(any_s3):
     url = f"{any_s3.url}/x"
     with Ranks(3, any_s3.options) as ranks:
@@ -66,6 +67,7 @@ def test_after_the_job_has_failed_a_rank_that_is_still_uploading_is_waited_for(s
     assert whole.state == "committed" and "rank 1 did not finish within 1 s" in str(partial.error)
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_is_named_and_the_next_save_works(s3):
     with Ranks(3, s3.options) as ranks:
         ranks.commit(f"{s3.url}/x", 1)
@@ -78,6 +80,7 @@ def test_a_rank_that_fails_is_named_and_the_next_save_works(s3):
     assert current_seeds(s3) == {3}
 
 
+@pytest.mark.slow
 def test_receipts_of_an_earlier_attempt_never_count(s3):
     with Ranks(2, s3.options) as dead, Ranks(2, s3.options, commit_timeout=1) as new:
         dead.save(f"{s3.url}/x", 1, only=[1])
@@ -104,6 +107,7 @@ def test_two_jobs_on_one_path_never_mix(any_s3):
     assert_same(loaded, state(loaded["seed"], 12))
 
 
+@pytest.mark.slow
 def test_a_disposable_save_that_failed_is_erased_when_its_trainers_go(s3):
     url = f"{s3.url}/x"
     s3.proxy.spoil(part_of("rank1"), Reply(403, "AccessDenied"))

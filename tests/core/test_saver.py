@@ -77,6 +77,7 @@ def test_a_wait_that_times_out_leaves_the_save_running(s3):
     assert s3.keys() == ["x.ckpt"]
 
 
+@pytest.mark.slow
 def test_a_full_arena_makes_the_caller_wait_and_memory_stays_flat(s3):
     before = arena_bytes()
     with s3.saver(memory_budget="16MiB") as saver:
@@ -102,6 +103,7 @@ def test_supersede_skips_a_queued_save_and_keeps_its_removal(s3):
     assert s3.keys() == ["4.ckpt"]
 
 
+@pytest.mark.slow
 def test_a_budget_below_the_state_streams_the_same_file(any_s3):
     value, before = state(1, 70, tensors=9) | {"small": list(torch.arange(500).clone().split(1))}, arena_bytes()
     with any_s3.saver(memory_budget="16MiB") as saver:
@@ -132,6 +134,7 @@ def test_the_same_state_twice_is_copied_once(s3):
     assert_same(s3.load("last.ckpt"), value | {"extra": torch.ones(3)})
 
 
+@pytest.mark.slow
 def test_a_bandwidth_cap_is_kept(s3):
     with s3.saver(bandwidth="8MiB") as saver:
         ticket = saver.save(state(1, 16), f"{s3.url}/x.ckpt")
@@ -151,6 +154,7 @@ def test_the_uploader_is_low_in_priority_and_never_loads_torch_or_cuda(s3):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", ["UploadPart", "Complete", "Delete"])
 def test_a_dead_uploader_is_restarted_and_its_work_resent(s3, operation):
     with s3.saver() as saver:
@@ -171,6 +175,7 @@ def test_an_uploader_that_cannot_run_is_an_error(monkeypatch):
         saver.save(state(1), "x.ckpt")
 
 
+@pytest.mark.slow
 def test_once_handed_over_it_lands_even_beside_a_forked_child(s3):
     gate = s3.proxy.hold(part_of("x.ckpt"))
     with job("save_and_die.py", env=s3.env, url=f"{s3.url}/x.ckpt") as started:
@@ -185,6 +190,7 @@ def test_once_handed_over_it_lands_even_beside_a_forked_child(s3):
     assert_same(s3.load("x.ckpt"), state(1, 11))
 
 
+@pytest.mark.slow
 def test_a_failure_that_nobody_waited_for_fails_the_process():
     Path("file").touch()
     script = "from lightning_async_ckpt import Saver; saver = Saver(); saver.save({}, 'file/x.ckpt')"

@@ -17,13 +17,14 @@ from lightning_async_ckpt._util import reporting
 from lightning_async_ckpt.uploader.client import Uploader
 from tests.support import Ranks, assert_same, eventually, is_gone, part_of, state
 
+pytestmark = pytest.mark.slow
+
 
 def python(script, limit=":"):
     command = ["sh", "-c", f'{limit}; exec "$@"', "sh", sys.executable, "-c", script]
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.slow
 def test_an_outage_a_hung_request_and_a_missing_rank_are_logged_with_their_ends(s3, caplog):
     def rule(request):
         if "down" in request.key and not over.is_set():
@@ -48,7 +49,6 @@ def test_an_outage_a_hung_request_and_a_missing_rank_are_logged_with_their_ends(
     assert "s ago." in next(line for line in caplog.messages if "no answer from" in line)
 
 
-@pytest.mark.slow
 def test_a_stopped_uploader_is_reported_and_replaced(s3, caplog):
     with s3.saver() as saver:
         saver.save(state(0), f"{s3.url}/x.ckpt").wait()

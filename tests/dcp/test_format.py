@@ -45,6 +45,7 @@ def test_a_plain_tensor_that_only_one_rank_has_is_saved_and_a_common_one_once(tm
     assert len(pickle.loads((tmp_path / "x/.metadata").read_bytes()).storage_data) == 2
 
 
+@pytest.mark.slow
 def test_shards_are_read_from_the_local_tier(s3):
     state, url = {"weights": torch.rand(100_000)}, f"{s3.url}/x"
     sources = save(url, [state, state], storage_options=s3.options, spill_dir="tier").sources(url)

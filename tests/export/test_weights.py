@@ -46,6 +46,7 @@ def export(s3, *arguments):
         return main(["export", *arguments])
 
 
+@pytest.mark.slow
 def test_only_the_weights_are_fetched(s3, trained):
     assert export(s3, f"{s3.url}/x.ckpt", "out.ckpt") == 0
     assert s3.proxy.bytes_read() < 0.45 * len(s3.read("x.ckpt"))
@@ -56,6 +57,7 @@ def test_only_the_weights_are_fetched(s3, trained):
     assert half["net.1.num_batches_tracked"].dtype == torch.int64
 
 
+@pytest.mark.slow
 def test_a_module_is_loaded_with_the_plugins_credentials(s3, trained):
     io, weights = trained
     assert_same(io.load_module(models.Model, f"{s3.url}/x.ckpt", width=512).state_dict(), weights)

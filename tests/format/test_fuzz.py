@@ -19,6 +19,8 @@ from lightning_async_ckpt.restore.sources import Sources
 from lightning_async_ckpt.storage.local import LocalStore
 from tests.support import assert_same
 
+pytestmark = pytest.mark.slow
+
 STATE = {"small": torch.arange(5.0), "large": torch.arange(17_000.0), "step": 3}
 MANIFEST = Manifest(Stamp("0123456789ab-1", 3, 1.0), "deepspeed", "checkpoint", 2, {"a.pt": StoredFile(1, 2)}).encode()
 EXTREMES = [struct.pack("<Q", value) for value in (0, 1, 0xFFFF, 0xFFFFFFFF, 1 << 40, (1 << 63) - 1, (1 << 64) - 1)]

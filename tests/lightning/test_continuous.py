@@ -123,6 +123,7 @@ def test_stock_lightning_loads_the_file_and_ckpt_path_wins():
     assert fit(ContinuousCheckpoint("run"), ckpt_path="run/continuous-9.ckpt", stop_after=1).steps == [(1, 2)]
 
 
+@pytest.mark.slow
 def test_it_falls_back_and_never_starts_afresh_beside_its_checkpoints(s3):
     def run(**keywords):
         return fit(ContinuousCheckpoint(), io=AsyncS3CheckpointIO(s3.url, storage_options=s3.options), **keywords)
@@ -136,6 +137,7 @@ def test_it_falls_back_and_never_starts_afresh_beside_its_checkpoints(s3):
         run()
 
 
+@pytest.mark.slow
 def test_retention_keeps_the_newest_and_the_milestones_and_nobody_elses_files():
     Path("run").mkdir()
     Path("run/continuous-notes.ckpt").touch()
@@ -145,6 +147,7 @@ def test_retention_keeps_the_newest_and_the_milestones_and_nobody_elses_files():
     assert sorted(os.listdir("run")) == [f"continuous-{name}.ckpt" for name in (15, 18, 9, "notes")] + ["step=18.ckpt"]
 
 
+@pytest.mark.slow
 def test_it_never_queues_behind_a_slow_store_and_a_notice_overtakes_what_is_stuck(s3, caplog):
     io, callback = AsyncS3CheckpointIO(s3.url, storage_options=s3.options), ContinuousCheckpoint(upload_interval=0)
     gate, pending = s3.proxy.hold(part_of("continuous-1.ckpt")), []

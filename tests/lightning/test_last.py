@@ -24,6 +24,7 @@ class Renamed(ModelCheckpoint):
     CHECKPOINT_NAME_LAST, FILE_EXTENSION = "{epoch}-newest", ".pt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier_last", [False, True])
 @pytest.mark.parametrize("filename", ["{step}", "e{epoch}/{step}"])
 def test_a_kill_between_a_checkpoint_and_its_last_loses_nothing(s3, filename, earlier_last):
@@ -55,6 +56,7 @@ def test_a_damaged_last_falls_back_past_a_file_of_weights_only(s3):
     assert run(s3, *callbacks()) == "step=8.ckpt"
 
 
+@pytest.mark.slow
 def test_many_checkpoints_add_only_listing_pages(s3):
     def requests():
         s3.proxy.requests.clear()

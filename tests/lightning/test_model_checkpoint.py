@@ -36,6 +36,7 @@ def files(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_the_same_files_remain_as_with_stock_lightning(s3, name):
     def run(io, folder, *hooks):
@@ -57,6 +58,7 @@ def test_the_same_files_remain_as_with_stock_lightning(s3, name):
     assert os.path.islink("local/last.ckpt") == (name == "link")
 
 
+@pytest.mark.slow
 def test_no_storage_call_is_made_on_the_training_thread(s3):
     gates = []
     hook = Hook(
@@ -82,6 +84,7 @@ def test_resuming_from_last_continues_bit_for_bit(s3):
     assert s3.keys() == ["run/epoch=3-step=16.ckpt", "run/last.ckpt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoil", ["truncate", "flip"])
 def test_a_bad_last_falls_back_to_the_newest_whole_one_and_says_so(s3, caplog, spoil):
     def run():
@@ -100,6 +103,7 @@ def test_a_bad_last_with_nothing_else_never_trains_from_scratch(s3):
         fit(plugin(s3), ModelCheckpoint(f"{s3.url}/run"), ckpt_path="last")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["run1", "run2"])
 def test_the_checkpoint_resumed_from_stays(s3, folder):
     fit(plugin(s3), ModelCheckpoint(f"{s3.url}/run1"), max_epochs=1)
@@ -107,6 +111,7 @@ def test_the_checkpoint_resumed_from_stays(s3, folder):
     assert s3.keys() == ["run1/epoch=0-step=4.ckpt", f"{folder}/epoch=2-step=12.ckpt"]
 
 
+@pytest.mark.slow
 def test_fit_validate_fit_then_test_on_one_plugin(s3):
     io, model = plugin(s3, url=f"{s3.url}/run"), Model()
     made = fit(io, ModelCheckpoint(monitor="score"), model=model, max_epochs=2)
@@ -121,6 +126,7 @@ def test_fit_validate_fit_then_test_on_one_plugin(s3):
     assert "after.ckpt" in s3.keys() and io.saver.uploader_pids() == []
 
 
+@pytest.mark.slow
 def test_an_exception_lands_its_checkpoint_and_the_next_run_resumes_from_it(s3):
     crash = Hook(on_train_batch_end=lambda trainer: 1 / (trainer.global_step - 6))
     with pytest.raises(ZeroDivisionError):
@@ -201,6 +207,7 @@ def test_forked_dataloader_workers_and_the_tuner(s3):
     assert s3.keys() == ["run/epoch=2-step=12.ckpt"] and not list(Path().glob(".lr_find*"))
 
 
+@pytest.mark.slow
 def test_best_and_last_are_copied_and_uploaded_once(s3):
     io, leased = plugin(s3), []
     gate = s3.proxy.hold(part_of(".ckpt"))

@@ -30,6 +30,7 @@ class Listener(L.Callback):
     on_checkpoint_failed = on_checkpoint_committed
 
 
+@pytest.mark.slow
 def test_hooks_hear_of_each_commit_and_failure_on_the_training_thread(s3):
     plugin, listener, tickets = AsyncS3CheckpointIO(storage_options=s3.options, on_error="warn"), Listener(), []
     plugin.saver.add_hook(tickets.append)
@@ -47,6 +48,7 @@ def test_hooks_hear_of_each_commit_and_failure_on_the_training_thread(s3):
     assert all(ticket.started_at < ticket.ended_at and ticket.pause > 0 for ticket in tickets)
 
 
+@pytest.mark.slow
 def test_a_hook_hears_of_a_failure_before_it_is_raised(s3):
     s3.proxy.spoil(part_of(".ckpt"), Reply(403, "AccessDenied"))
     with pytest.raises(CheckpointError):
@@ -82,6 +84,7 @@ def test_mlflow_gets_references_and_another_logger_a_warning(s3, monkeypatch, ca
     assert caplog.text.count("Uploading logs only local checkpoints") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_terminal", "is_enabled"), [(True, True), (True, False), (False, True)])
 def test_a_bar_shows_only_on_a_terminal_that_wants_it(s3, monkeypatch, caplog, is_terminal, is_enabled):
     monkeypatch.setattr(sys, "stderr", stderr := type("Stream", (io.StringIO,), {"isatty": lambda self: is_terminal})())

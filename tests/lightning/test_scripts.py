@@ -15,7 +15,7 @@ from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
 from tests.models import Hook, Model, data, fit, trainer
 from tests.support import part_of, state, stock_bytes
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 VARIABLE = "LIGHTNING_ASYNC_CKPT"
 SLOW = {f"{VARIABLE}_BANDWIDTH": "1MB"}  # so that a save is still pending some steps later

@@ -105,6 +105,7 @@ def layouts(value, seen):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=300)
 @given(value=states)

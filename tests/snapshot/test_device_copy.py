@@ -192,6 +192,7 @@ def test_a_checkpoint_is_exact_in_any_order_of_the_streams(scenario, order):
     scenario(order)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", WAITS, ids=lambda scenario: scenario.__name__)
 def test_each_wait_is_missed_when_it_is_taken_away(scenario, monkeypatch):
     monkeypatch.setattr(*WAITS[scenario])
@@ -243,6 +244,7 @@ def test_the_clone_never_takes_what_training_needs(disturbance):
         assert_all_ones(saver)
 
 
+@pytest.mark.slow
 def test_a_clone_that_is_still_in_use_counts_against_the_next():
     with warm_saver(mib=70, memory=440 * MIB) as (device, saver):
         for _ in range(2):

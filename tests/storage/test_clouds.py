@@ -22,6 +22,8 @@ from lightning_async_ckpt.storage.base import Features, Part
 from tests import models
 from tests.support import Ranks, assert_same, eventually, job, run, state
 
+pytestmark = pytest.mark.slow
+
 
 class Cloud:
     def __init__(self, server, proxy):
@@ -157,7 +159,6 @@ def test_credentials_that_only_the_plugin_has_serve_model_checkpoint(cloud):
     assert_same(plugin.load_module(models.Model, callback.best_model_path).state_dict(), made.model.state_dict())
 
 
-@pytest.mark.slow
 def test_a_killed_job_resumes_and_ends_as_an_unbroken_one(cloud):
     config, env = (
         {"dirpath": "own", "ckpt_path": "last"},

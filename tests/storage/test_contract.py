@@ -20,9 +20,10 @@ NAMES = ["a b.ckpt", "step=1+2%20#x.ckpt", "[0]*?.ckpt", "größe-模型.ckpt", 
 
 RULES = {"express": store_rules.s3_express, "vast": store_rules.without_if_match}
 CLOUDS = ["gs", "az", "gs-pyarrow", "az-pyarrow"]
+EMULATED = [pytest.param(kind, marks=pytest.mark.slow) for kind in CLOUDS]
 
 
-@pytest.fixture(params=["minio", "seaweedfs", *RULES, *CLOUDS, "local", "memory", "pyarrow", "dirfs"])
+@pytest.fixture(params=["minio", "seaweedfs", *RULES, *EMULATED, "local", "memory", "pyarrow", "dirfs"])
 def place(request, tmp_path):
     """A saver, and a folder for it."""
     kind = request.param
@@ -92,6 +93,7 @@ def test_readers_see_the_old_file_until_the_commit(place, commit):
     assert [entry.url for entry in store.walk(folder)] == [url] and store.unfinished(url) == []
 
 
+@pytest.mark.slow
 def test_checkpoints_with_awkward_names_are_saved_linked_loaded_and_removed(place):
     saver, folder = place
     for index, name in enumerate(NAMES):

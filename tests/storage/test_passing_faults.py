@@ -15,6 +15,8 @@ from lightning_async_ckpt.errors import TransientStoreError
 from lightning_async_ckpt.storage.retry import Retry
 from tests.support import assert_same, state
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_expired_token_on_a_head(s3):
     s3.write("x", b"x")

@@ -46,7 +46,8 @@ def test_an_odd_path_stays_a_path(path):
 
 
 def test_a_path_in_the_bucket_of_a_rays_run_lies_in_its_storage():
-    storage, access = Access(filesystem=pyarrow.fs.S3FileSystem(anonymous=True, region="us-east-1")), Access()
+    filesystem = pyarrow.fs.S3FileSystem(anonymous=True, region="us-east-1", endpoint_override="http://127.0.0.1:1")
+    storage, access = Access(filesystem=filesystem), Access()
     access.mount(storage.on_filesystem("bucket/run"), storage)
     assert [access.locate(path) for path in ("bucket/run/x.ckpt", "own/x.ckpt")] == [
         "s3://bucket/run/x.ckpt",

@@ -62,6 +62,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_of_credentials_reaches_the_uploader(s3, monkeypatch, caplog, source):
     arguments, variables = SOURCES[source](s3.options["endpoint_url"])
@@ -130,6 +131,7 @@ def test_a_store_that_rejects_checksum_headers_gets_md5(s3, fault):
     assert_same(s3.load("x.ckpt"), state(1, 11))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operation", "fault"),
     [
@@ -160,6 +162,7 @@ def test_a_lost_reply_to_create_leaves_no_upload_behind(s3):
     assert s3.uploads() == ["x.ckpt"] and any(key.endswith(".running") for key in s3.keys())
 
 
+@pytest.mark.slow
 def test_a_stalled_part_is_sent_again(s3):
     held = []
     gate = s3.proxy.hold(lambda r: part_of("x.ckpt")(r) and not held and not held.append(r), then=RESET)
@@ -201,6 +204,7 @@ def test_a_failed_part_is_reported_with_its_own_cause_and_the_old_file_stays(s3)
     assert s3.keys() == ["x.ckpt"] and s3.uploads() == []
 
 
+@pytest.mark.slow
 def test_an_outage_ends_in_an_error_after_retry_timeout(s3):
     s3.proxy.spoil(part_of("x.ckpt"), Reply(503, "SlowDown"))
     with pytest.raises(CheckpointError, match="SlowDown.*kept failing for 1 s"), s3.saver(retry_timeout=1) as saver:

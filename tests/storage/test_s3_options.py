@@ -33,6 +33,7 @@ def save_and_load(place, **settings):
         assert saver.access.spec(saver.access.locate(place)).kind == "s3"
 
 
+@pytest.mark.slow
 def test_wrappers_around_pyarrow_take_the_s3_path(s3):
     inner = pyarrow.fs.SubTreeFileSystem(f"{s3.name}/a", arrow(s3))
     save_and_load(f"{s3.name}/wrapped.ckpt", filesystem=ArrowFSWrapper(arrow(s3)))

@@ -35,6 +35,7 @@ def leave_behind(s3):
     s3.proxy.rule = lambda request: None
 
 
+@pytest.mark.slow
 def test_the_next_run_uploads_what_was_left(s3):
     leave_behind(s3)
     with s3.saver(spill_dir="tier") as saver:
@@ -42,6 +43,7 @@ def test_the_next_run_uploads_what_was_left(s3):
     assert_same(s3.load("run/x.ckpt"), state(1, 11))
 
 
+@pytest.mark.slow
 def test_what_was_left_never_replaces_a_newer_checkpoint(s3):
     leave_behind(s3)
     with s3.saver() as saver:
@@ -51,6 +53,7 @@ def test_what_was_left_never_replaces_a_newer_checkpoint(s3):
     assert s3.load("run/x.ckpt")["seed"] == 2 and spilled_bytes() == 0
 
 
+@pytest.mark.slow
 def test_a_local_copy_that_has_rotted_is_not_committed(s3, caplog):
     leave_behind(s3)
     (path,) = Path("tier").glob("*/files/*")
@@ -73,6 +76,7 @@ def test_restore_uses_the_local_copy_only_if_it_matches(s3, damaged):
     assert (len(s3.proxy.requests) > 2) == damaged  # a HEAD, and the table of contents
 
 
+@pytest.mark.slow
 def test_the_tier_keeps_to_its_cap(s3, caplog):
     with s3.saver(spill_dir="tier", spill_limit="25MiB") as saver:
         for seed in range(4):

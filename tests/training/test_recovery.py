@@ -71,6 +71,7 @@ def test_a_crashed_job_waits_no_longer_than_grace_for_what_its_tier_has(s3, capl
     assert "still pending after grace" in caplog.text and newest_whole_step(["tier"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upload_interval", [0, 1000])
 def test_the_tier_holds_a_few_private_snapshots_and_none_at_the_end(s3, upload_interval):
     counts, modes, seen = [], set(), set()
@@ -87,6 +88,7 @@ def test_the_tier_holds_a_few_private_snapshots_and_none_at_the_end(s3, upload_i
     assert len(checkpoints(s3)) == (1 if upload_interval else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_marker", [False, True])
 def test_a_deleted_run_is_never_resumed_from_the_tier(s3, caplog, keeps_marker):
     train(s3, max_epochs=1)
@@ -96,6 +98,7 @@ def test_a_deleted_run_is_never_resumed_from_the_tier(s3, caplog, keeps_marker):
     assert train(s3, max_epochs=1).steps[0] == (0, 0) and caplog.text.count("has been deleted") == 1
 
 
+@pytest.mark.slow
 def test_last_comes_from_the_tier_without_waiting_for_its_upload(s3):
     def run(*callbacks, **keywords):
         io = AsyncS3CheckpointIO(storage_options=s3.options, spill_dir="tier", retry_timeout=0.3)
@@ -112,12 +115,14 @@ def test_last_comes_from_the_tier_without_waiting_for_its_upload(s3):
     assert checkpoints(s3) == ["run/epoch=1-step=14.ckpt", "run/last.ckpt"]
 
 
+@pytest.mark.slow
 def test_a_store_that_is_down_at_the_start_is_an_error_unless_the_tier_has_the_run(s3):
     s3.proxy.spoil(lambda request: True, RESET)
     with pytest.raises(CheckpointError, match="Cannot save checkpoints"):
         train(s3)
 
 
+@pytest.mark.slow
 def test_peer_copies_need_a_tier_and_say_when_there_is_no_peer(s3, caplog):
     with pytest.raises(CheckpointError, match="Set spill_dir too"):
         AsyncS3CheckpointIO(peer_copies=1)
@@ -125,6 +130,7 @@ def test_peer_copies_need_a_tier_and_say_when_there_is_no_peer(s3, caplog):
     assert caplog.text.count("all ranks share one tier") == 1
 
 
+@pytest.mark.slow
 def test_ls_shows_the_tier_and_gc_takes_only_what_no_restart_needs(s3, monkeypatch, capsys):
     step = crash_once_a_step_is_in_the_tier(s3)
     for name, value in s3.env.items():

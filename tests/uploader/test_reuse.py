@@ -29,18 +29,22 @@ def test_frozen_weights_are_not_sent_again_and_the_file_stands_alone(any_s3, sec
     assert save_twice(any_s3, second=second) < 0.15
 
 
+@pytest.mark.slow
 def test_it_can_be_turned_off(s3):
     assert save_twice(s3, reuse=False) > 1
 
 
+@pytest.mark.slow
 def test_a_source_that_is_gone_is_uploaded(any_s3):
     assert save_twice(any_s3, lambda: any_s3.delete("a.ckpt")) > 1
 
 
+@pytest.mark.slow
 def test_a_source_that_was_replaced_is_not_copied_from(any_s3):
     assert save_twice(any_s3, lambda: any_s3.write("a.ckpt", bytes(61 * MIB))) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [Reply(501, "NotImplemented"), Reply(403, "AccessDenied")], ids=str)
 def test_a_server_that_cannot_copy_gets_the_bytes(s3, fault):
     assert save_twice(s3, lambda: s3.proxy.spoil(lambda r: r.operation == "UploadPartCopy", fault)) > 1
