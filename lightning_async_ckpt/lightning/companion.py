@@ -12,7 +12,7 @@ from .classes import is_a, mix_in, unmix
 from .destination import redirect_folders
 from .model_checkpoint import ModelCheckpointMixin
 from .reports import log_figures, report_to_trainer
-from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
+from .signals import stop_if_any_rank_has_heard
 
 
 class AsyncCheckpointCompanion(Callback):
@@ -76,7 +76,7 @@ class AsyncCheckpointCompanion(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if run := run_of(trainer):
-            if checks_for_sigterm(trainer.fit_loop.epoch_loop) and run.ranks.count > 1:
+            if run.ranks.count > 1:
                 stop_if_any_rank_has_heard(trainer)  # since the last step began
             for hook in run.after_training:
                 hook()

@@ -14,7 +14,7 @@ from ..training.position import KEY, Position
 from ..training.run import TrainingRun
 from .checkpoint_io import run_of
 from .classes import Mixin
-from .signals import stop_if_any_rank_has_heard
+from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
 
 
 def _run(trainer: Any) -> TrainingRun | None:
@@ -134,6 +134,8 @@ class EpochLoopMixin(Mixin):
     def advance(self, data_fetcher: Any) -> None:
         position = _position(self.trainer)
         if not (position and position.loaded):
+            if self.trainer.world_size > 1 and not checks_for_sigterm(self):
+                stop_if_any_rank_has_heard(self.trainer)
             self.stock.advance(data_fetcher)
             return
         # In place of the batch after which the checkpoint was saved.

@@ -16,7 +16,7 @@ from ..training.ranks import Ranks
 from .checkpoint_io import plugin_of, run_of
 from .classes import Mixin
 
-_CHECK = "_broadcast_sigterm_tensor"  # which Lightning 2.5.0 has not, nor the broadcast in its handler
+_CHECK = "_broadcast_sigterm_tensor"  # Lightning 2.5.0 has none, so that each rank would stop alone
 
 
 class SignalMixin(Mixin):
@@ -34,7 +34,7 @@ class SignalMixin(Mixin):
             return
         if io:
             io.saver.operations.hurry()
-        if io and self.trainer.world_size > 1 and checks_for_sigterm(self.trainer.fit_loop.epoch_loop):
+        if io and self.trainer.world_size > 1:
             self.has_heard_sigterm = True
         else:
             self.stock._sigterm_notifier_fn(*arguments)
