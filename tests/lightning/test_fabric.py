@@ -66,8 +66,9 @@ def test_each_strategy_overlaps_commits_and_loads_in_its_stock_layout(s3):
     own, whole = sizes[f"{s3.url}/zero3.ckpt"]
     assert own < whole == sum(len(s3.read(key)) for key in s3.keys("zero3.ckpt") if key.endswith(".pt"))
     assert f"zero3.ckpt: {whole / 1024:.1f} KiB" in done.output(0)
-    full, zero2 = torch.load("stock/fsdp_full")["model"], stock_fp32("stock/zero2")
-    for name, expected in {"fsdp": full, "parallel": full, "parallel_full": full, "zero2": zero2}.items():
+    fsdp, parallel = (torch.load(f"stock/{name}_full")["model"] for name in ("fsdp", "parallel"))
+    weights = {"fsdp": fsdp, "parallel": parallel, "parallel_full": parallel, "zero2": stock_fp32("stock/zero2")}
+    for name, expected in weights.items():
         source = s3.download(f"{name}.ckpt", name + "/copy") if "full" not in name else "stock/parallel_full"
         assert main(["export", str(source), "out.ckpt"]) == 0
         exported = torch.load("out.ckpt", weights_only=False)
