@@ -58,11 +58,11 @@ def writers(engine: Any) -> Iterator[tuple[Any, str]]:
 
 
 def own_files(engine: Any, with_optimizer: bool) -> list[str]:
-    """The names that this rank will surely load, if the checkpoint has them."""
+    """The names that this rank will surely load, if the checkpoint has them, in the order that it looks for them."""
     names = [os.path.basename(engine._get_ckpt_name("", ""))]
     if with_optimizer and engine.zero_optimization() and hasattr(engine.optimizer, "dp_process_group"):
-        name = os.path.basename(engine._get_zero_ckpt_name("", "")).removeprefix("bf16_")
-        names += [name, f"bf16_{name}"]
+        name = os.path.basename(engine._get_zero_ckpt_name("", ""))
+        names += [name, name.removeprefix("bf16_") if name.startswith("bf16_") else f"bf16_{name}"]
     return names
 
 
@@ -72,7 +72,17 @@ def parameter_shapes(engine: Any) -> list[dict[str, torch.Size]]:
 
 
 def gather_zero3_weights(engine: Any) -> Any:
-    return engine._zero3_consolidated_16bit_state_dict()
+    """DeepSpeed 0.18 waits only for a layer's last gather. Under gloo, the others may then be unfinished."""
+    comm = import_module("deepspeed.comm")
+    gather = comm.all_gather_into_tensor
+
+    def gather_and_wait(*arguments: Any, **keywords: Any) -> Any:
+        if work := gather(*arguments, **keywords):
+            work.wait()
+        return work
+
+    with shadowed(comm, all_gather_into_tensor=gather_and_wait):
+        return engine._zero3_consolidated_16bit_state_dict()
 
 
 def universal_mode(engine: Any) -> AbstractContextManager[None]:

@@ -272,6 +272,7 @@ def test_a_plain_engine(s3):
             and len({key.split("/")[1] for key in s3.keys(f"{stage}/best")}) == 1
         )
         assert s3.load(f"full{stage}.pt")["0.weight"].shape == (128, 128)
+    torch.testing.assert_close(dict(s3.load("full3.pt")), dict(s3.load("full2.pt")))
 
 
 def test_the_toggle_overlaps_deepspeed(s3):

@@ -49,6 +49,8 @@ class Model(pl.LightningModule):
         return self.odd(self.tied(self.last(hidden))).float().square().mean()
 
     def on_train_start(self):
+        if self.case.get("stage") == 3 and not self.case.get("resume"):
+            zero_padding(self.odd.bias, self.global_rank)
         if self.case.get("tell_state"):
             self.losses["state"] = digest(loaded_state(self))
 
@@ -73,6 +75,14 @@ class Model(pl.LightningModule):
 
             parameters = split({"params": parameters, "name": "all"})
         return torch.optim.AdamW(parameters, lr=0.01)
+
+
+def zero_padding(parameter, rank):
+    """DeepSpeed 0.18 saves it uninitialised, so that two runs' files would differ."""
+    from deepspeed.utils import safe_get_local_fp32_param
+
+    own = safe_get_local_fp32_param(parameter).data
+    own[max(0, parameter.ds_numel - rank * len(own)) :] = 0
 
 
 def loaded_state(module):
