@@ -172,6 +172,7 @@ class DeepSpeedFormat(ShardedFormat):
                 internals.universal_mode(engine),
             ):
                 yield local
+                universal.load_buffers(engine, local)
             return
         if resized:
             names = [name for own in ranks.gather(internals.own_files(engine, True)[:2]) for name in own]

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from .._util.reporting import log
 from ..errors import CheckpointError
@@ -25,6 +28,16 @@ def converted(ranks: Ranks, store: Store, checkpoint: Checkpoint, concurrency: i
     with node_scratch(ranks) as (root, is_maker):
         ranks.together(lambda: _convert(store, checkpoint, root, concurrency) if is_maker else None)
         yield str(root)
+
+
+def load_buffers(engine: Any, root: str) -> None:
+    """DeepSpeed 0.18 takes only parameters from a universal checkpoint."""
+    if engine.mp_world_size == 1:
+        file = min(Path(root, LIGHTNING_TAG).glob("*mp_rank_00_model_states.pt"))
+        saved = torch.load(file, "cpu", weights_only=False, mmap=True)["module"] or {}
+        for name, buffer in engine.module.named_buffers():
+            if name in saved:
+                buffer.data.copy_(saved[name])
 
 
 def _convert(store: Store, checkpoint: Checkpoint, root: Path, concurrency: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -154,7 +155,11 @@ def test_another_number_of_ranks_reads_ranges_and_gets_what_ds_to_universal_give
     cases["rotten"] = cases["zero3"] | {"resume": f"{s3.url}/rotten/zero3/step=4.ckpt", "may_fail": True}
     wider = run("sharded.py", 3, s3.env, cases=cases)
     for name in names:
-        assert wider.said(name, 2) == wider.said(f"{name}/universal", 2), name
+        (ours,), (converted,) = wider.said(name, 2), wider.said(f"{name}/universal", 2)
+        if CASES[name]["stage"] < 3 and version("deepspeed").startswith("0.18."):
+            # After a universal load, its getter of fp32 weights gives optimizer state.
+            del ours["losses"]["state"], converted["losses"]["state"]
+        assert ours == converted, name
     for name in ("zero2", "zero3"):  # with frozen and tied parameters
         assert wider.said(name)[0]["losses"]["2"] == done.said(f"{name}/stock")[0]["losses"]["2"]
     assert wider.output().count("Converting it in") == len(names)

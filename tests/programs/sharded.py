@@ -88,6 +88,8 @@ def zero_padding(parameter, rank):
 def loaded_state(module):
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
+    if module.case["stage"] < 3:  # DeepSpeed 0.18 would link the state to the parameters only at the first step
+        module.trainer.model.optimizer._lazy_init_hp_params_optimizer_state()
     for parameter in (parameter for parameter in module.parameters() if parameter.requires_grad):
         yield safe_get_full_fp32_param(parameter)
         yield from (safe_get_full_optimizer_state(parameter, key) for key in ("exp_avg", "exp_avg_sq"))
