@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._util.patching import shadowed
+from .._util.patching import shadowed, wrap
 from ..errors import CheckpointError
 
 # By exact class: subclasses (SuperOffload, ZenFlow) change their state during the backward pass.
@@ -73,16 +73,17 @@ def parameter_shapes(engine: Any) -> list[dict[str, torch.Size]]:
 
 def gather_zero3_weights(engine: Any) -> Any:
     """DeepSpeed 0.18 waits only for a layer's last gather. Under gloo, the others may then be unfinished."""
-    comm = import_module("deepspeed.comm")
-    gather = comm.all_gather_into_tensor
 
-    def gather_and_wait(*arguments: Any, **keywords: Any) -> Any:
+    def gather_and_wait(gather: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if work := gather(*arguments, **keywords):
             work.wait()
         return work
 
-    with shadowed(comm, all_gather_into_tensor=gather_and_wait):
+    undo = wrap(import_module("deepspeed.comm"), "all_gather_into_tensor", gather_and_wait)
+    try:
         return engine._zero3_consolidated_16bit_state_dict()
+    finally:
+        undo()
 
 
 def universal_mode(engine: Any) -> AbstractContextManager[None]:
