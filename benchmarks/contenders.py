@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from harness import forks
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
+from lightning_async_ckpt.checkpointer.policies.budget import Policy, Schedule
 from lightning_async_ckpt.cli.bench.peers import MAKERS
-from lightning_async_ckpt.training.ranks import Ranks
-from lightning_async_ckpt.training.schedule import Policy, Schedule
+from lightning_async_ckpt.distributed.ranks import Ranks
 
 from .nodes import NODES, fit
 

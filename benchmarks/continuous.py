@@ -20,11 +20,11 @@ from harness import free_port
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt._util.units import parse_size
+from lightning_async_ckpt.checkpointer.policies.budget import Schedule
+from lightning_async_ckpt.checkpointer.record.goodness import Goodness
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model
 from lightning_async_ckpt.core import lifecycle
-from lightning_async_ckpt.training.goodness import Goodness
-from lightning_async_ckpt.training.schedule import Schedule
 
 from .common import MB, QUIET, milliseconds, print_table, store
 

@@ -12,8 +12,8 @@ from ray.train.lightning import RayLightningEnvironment, RayTrainReportCallback
 from lightning_async_ckpt import Saver, Settings
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model, copy_seconds
+from lightning_async_ckpt.integrations.ray.internals import has_unregistered_reports
 from lightning_async_ckpt.ray import RayAsyncReportCallback
-from lightning_async_ckpt.ray.internals import has_unregistered_reports
 
 
 def _meet(config, number):

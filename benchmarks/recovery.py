@@ -21,8 +21,8 @@ from lightning_async_ckpt._util.units import MIB, parse_size
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model, typical_seconds
 from lightning_async_ckpt.cli.bench.runner import summarise
-from lightning_async_ckpt.lightning.resume import ResumeMixin
-from lightning_async_ckpt.training.recovery import Recovery
+from lightning_async_ckpt.integrations.lightning.trainer.resume import ResumeMixin
+from lightning_async_ckpt.recovery.left_in_tiers import Recovery
 
 from .common import MB, QUIET, milliseconds, print_table, store
 from .nodes import cluster, fit

@@ -9,7 +9,7 @@ import deepspeed
 import s3fs  # noqa: F401
 import torch._dynamo  # noqa: F401
 
-import lightning_async_ckpt.lightning.continuous  # noqa: F401
+import lightning_async_ckpt.integrations.lightning.callbacks.continuous  # noqa: F401
 
 with suppress(ImportError):  # newer DeepSpeed imports this for every engine, and torch's whole compiler with it
     import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401

@@ -5,14 +5,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checkpointer.checkpointer import Checkpointer
     from .core.operations import new_run_id
     from .core.saver import Saver
     from .core.ticket import Ticket
     from .errors import CheckpointError, CorruptCheckpointError
     from .format.manifest import Shard
-    from .lightning.continuous import ContinuousCheckpoint
-    from .lightning.plugin import AsyncS3CheckpointIO
+    from .integrations.lightning.callbacks.continuous import ContinuousCheckpoint
+    from .integrations.lightning.plugin import AsyncS3CheckpointIO
+    from .integrations.torch.checkpointer import Checkpointer
     from .settings import Settings
     from .snapshot.capture import Capture
     from .snapshot.ownership import Ownership, Regions
@@ -35,12 +35,12 @@ __all__ = [
 
 # Resolved on first use: the uploader, the command and the idle entry point must not import torch.
 _HOMES = {
-    "AsyncS3CheckpointIO": ".lightning.plugin",
+    "AsyncS3CheckpointIO": ".integrations.lightning.plugin",
     "Capture": ".snapshot.capture",
     "CheckpointError": ".errors",
-    "Checkpointer": ".checkpointer.checkpointer",
+    "Checkpointer": ".integrations.torch.checkpointer",
     "CorruptCheckpointError": ".errors",
-    "ContinuousCheckpoint": ".lightning.continuous",
+    "ContinuousCheckpoint": ".integrations.lightning.callbacks.continuous",
     "Ownership": ".snapshot.ownership",
     "Regions": ".snapshot.ownership",
     "Saver": ".core.saver",

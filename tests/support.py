@@ -14,9 +14,9 @@ import torch
 
 from harness import forks, free_port
 from lightning_async_ckpt import Saver, Settings, Shard, new_run_id
+from lightning_async_ckpt.checkpointer.record import folds
 from lightning_async_ckpt.core.options import SaveOptions
 from lightning_async_ckpt.snapshot.capture import Capture, RankFiles
-from lightning_async_ckpt.training import fits
 
 MIB = 1 << 20
 PROGRAMS = Path(__file__).parent / "programs"
@@ -76,7 +76,7 @@ class Bucket:
 
 def new_process():
     """The next `fit` is a restart, not the script's next fold."""
-    fits._finished.clear(), fits.searched.clear()
+    folds._finished.clear(), folds.searched.clear()
 
 
 def state(seed, mib=0.1, tensors=4):

@@ -1,4 +1,4 @@
-"""The Ray examples are run in tests/ray."""
+"""The Ray examples are run in tests/integrations/ray."""
 
 import os
 import subprocess

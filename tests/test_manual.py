@@ -1,4 +1,4 @@
-"""The manual's examples run. Those of the Ray page are in tests/ray."""
+"""The manual's examples run. Those of the Ray page are in tests/integrations/ray."""
 
 import dataclasses
 import json

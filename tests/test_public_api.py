@@ -26,7 +26,7 @@ MODULES = {
     "Ownership Regions Saver Settings Shard Ticket new_run_id",
     ".ray": "RayAsyncReportCallback load_module",
     ".deepspeed": "EngineCheckpoints attach",
-    ".toggle": "at_startup fabric_callbacks lightning_callbacks ray_runtime_env",
+    ".env.entry_points": "at_startup fabric_callbacks lightning_callbacks ray_runtime_env",
     ".errors": "CancelledError CheckpointError CorruptCheckpointError NoCheckpointError NotFoundError "
     "ObjectChangedError RequestRejectedError SettingsError StoreError TransientStoreError UploadLostError "
     "WaitTimeoutError redact",

@@ -65,7 +65,7 @@ def test_a_bad_argument_names_the_cure(arguments, message):
     ],
 )
 def test_a_misspelt_variable_names_the_right_one(monkeypatch, name, value, message):
-    from lightning_async_ckpt.toggle import lightning_callbacks
+    from lightning_async_ckpt.env.entry_points import lightning_callbacks
 
     if name.endswith("GRACE"):
         monkeypatch.setenv("LIGHTNING_ASYNC_CKPT", "1")
@@ -97,7 +97,7 @@ def test_a_setting_as_people_type_it(monkeypatch, name, typed, meant):
 
 @pytest.mark.parametrize("value", ["", "0", "false", "off", "No", " FALSE ", '"0"', "1", "on", "'True'"])
 def test_everything_agrees_on_whether_the_variable_is_on(monkeypatch, value):
-    from lightning_async_ckpt.toggle import lightning_callbacks
+    from lightning_async_ckpt.env.entry_points import lightning_callbacks
 
     monkeypatch.setenv("LIGHTNING_ASYNC_CKPT", value)
     script = f"exec({(ROOT / 'lightning_async_ckpt.pth').read_text()!r}); print('RAY_RUNTIME_ENV_HOOK' in os.environ)"

@@ -6,7 +6,7 @@ from argparse import Namespace
 from .._util.units import format_size
 from ..commit import garbage
 from ..lineage.listing import set_aside
-from ..tiers import garbage as tier_garbage
+from ..tiers import leftovers as tier_garbage
 from ..tiers.local import LocalTier
 from .output import Result, table
 from .target import open_store, open_target

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from ..deepspeed.consolidate import consolidate
+from ..checkpointer.position.tracker import KEY
+from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, NoCheckpointError
 from ..format import catalog, styles
 from ..format.catalog import Checkpoint
 from ..restore.lazy import LazyArchive, TolerantUnpickler
 from ..restore.sources import Sources
+from ..sharded.deepspeed.consolidate import consolidate
 from ..storage import urls
 from ..storage.base import Store
-from ..training.position import KEY
-from ..training.ranks import Ranks
 
 _RAY_NAME, _RAY_FOLDER = "checkpoint.ckpt", re.compile(r"checkpoint_[\w.-]+")
 _MODEL_KEYS = ("state_dict", "model", "module")
@@ -133,7 +133,7 @@ def _of_file(store: Store, found: Checkpoint, wanted: Wanted) -> tuple[Weights, 
 
 
 def _of_dcp(store: Store, found: Checkpoint, wanted: Wanted) -> tuple[Weights, dict[str, Any]]:
-    from ..dcp.reader import StoreReader
+    from ..sharded.dcp.reader import StoreReader
 
     assert found.folder
     reader = StoreReader(Ranks(), Sources(store, _CONCURRENCY), found, wanted.weights_only)

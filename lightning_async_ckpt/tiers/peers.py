@@ -15,8 +15,8 @@ from .._util.reporting import log
 from .._util.units import MIB
 from ..errors import CheckpointError, CorruptCheckpointError
 from ..storage.base import Reader
+from .connection import Link, Note, PeerLostError, receive, receive_into
 from .entry import ENTRY, SUFFIX, Spilled, held, path_in, unlock
-from .link import Link, Note, PeerLostError, receive, receive_into
 from .local import LocalTier
 
 _PIECE = 8 * MIB

@@ -8,7 +8,8 @@ import deepspeed
 import torch
 from common import config, say
 
-from lightning_async_ckpt.deepspeed import attach, internals
+from lightning_async_ckpt.deepspeed import attach
+from lightning_async_ckpt.sharded.deepspeed import internals
 
 cpu_deepspeed.skip_compilation()
 deepspeed.init_distributed("gloo")

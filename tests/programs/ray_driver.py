@@ -14,7 +14,7 @@ from ray.train.torch import TorchTrainer
 
 
 def train(case):
-    from tests.ray import worker  # here, so that Ray's controller need not import Lightning
+    from tests.integrations.ray import worker  # here, so that Ray's controller need not import Lightning
 
     worker.train(case)
 
@@ -50,7 +50,7 @@ def fit(config, name="run"):
     case, workers = config["case"] | {"name": name}, config.get("workers", 2)
     validation = None
     if case.get("options", {}).get("validation"):
-        from tests.ray.worker import validate
+        from tests.integrations.ray.worker import validate
 
         validation = ray.train.ValidationConfig(fn=validate)
     return TorchTrainer(

@@ -196,7 +196,7 @@ def run(case, ranks):
     values = torch.randn(16, model.width, generator=torch.Generator().manual_seed(0))
     loader = torch.utils.data.DataLoader(values, batch_size=8)
     if case.get("fit", True):
-        unable = mock.patch("lightning_async_ckpt.deepspeed.format.reshard", return_value=None)
+        unable = mock.patch("lightning_async_ckpt.sharded.deepspeed.format.reshard", return_value=None)
         with unable if case.get("universal") else contextlib.nullcontext():
             trainer.fit(model, loader, ckpt_path=case.get("resume"))
     if "consolidate_to" in case:

@@ -14,7 +14,7 @@ from lightning_async_ckpt import AsyncS3CheckpointIO
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.deepspeed import attach
-from lightning_async_ckpt.training.ranks import Ranks
+from lightning_async_ckpt.distributed.ranks import Ranks
 from tests.models import Model, data, trainer
 
 TIMEOUT = 6

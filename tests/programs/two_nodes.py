@@ -5,9 +5,9 @@ import sys
 
 import torch.distributed as dist
 
-from lightning_async_ckpt.tiers.link import Link, receive
-from lightning_async_ckpt.training.ranks import Ranks
-from lightning_async_ckpt.training.votes import Vote, Votes
+from lightning_async_ckpt.distributed.ranks import Ranks
+from lightning_async_ckpt.distributed.votes import Vote, Votes
+from lightning_async_ckpt.tiers.connection import Link, receive
 
 rank = int(sys.argv[1])
 os.environ["GLOO_SOCKET_IFNAME"] = f"node{rank}"

@@ -13,9 +13,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from harness.simulated_device import HOST_RATE, ORDERS, DeviceError, SimulatedDevice, Stream
 from lightning_async_ckpt import AsyncS3CheckpointIO, Ownership, Regions, Saver, Settings
+from lightning_async_ckpt.checkpointer.saving import fence
 from lightning_async_ckpt.snapshot import copiers, devices
 from lightning_async_ckpt.snapshot.device_copy import DeviceCopy
-from lightning_async_ckpt.training import fence
 from tests.models import Hook, Model, essentials, fit
 from tests.support import MIB, assert_same, eventually
 

@@ -7,10 +7,10 @@ import lightning as L
 import pytest
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint, Saver
+from lightning_async_ckpt.checkpointer.saving.folders import check_folder
 from lightning_async_ckpt.cli.main import main
+from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import SettingsError
-from lightning_async_ckpt.training.folders import check_folder
-from lightning_async_ckpt.training.ranks import Ranks
 from tests import models
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from harness import forks
 from lightning_async_ckpt import CorruptCheckpointError, Saver, Settings
-from lightning_async_ckpt.tiers import link
+from lightning_async_ckpt.tiers import connection
 from lightning_async_ckpt.tiers.local import LocalTier
 from lightning_async_ckpt.tiers.peers import Peers
 from tests.support import eventually, state
@@ -32,7 +32,7 @@ def join():
 
 def with_a_keeper_that_freezes():
     rank, tier, entry = join()
-    link.PATIENCE_SECONDS = 2
+    connection.PATIENCE_SECONDS = 2
     peers = Peers(tier, [1 - rank])
     if rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -40,7 +40,7 @@ def with_a_keeper_that_freezes():
         eventually(Path("frozen").exists)
         peers.copy(entry.folder)
         forks.note(gave_up=True)
-        link.PATIENCE_SECONDS = 60
+        connection.PATIENCE_SECONDS = 60
         eventually(lambda: peers.copy(entry.folder) or LocalTier("tier1").entries(), 20)
     dist.barrier()
     tier.entries()[0].verify()

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from ..._util.units import GIB
-from ...storage import urls
+from lightning_async_ckpt._util.units import GIB
+from lightning_async_ckpt.storage import urls
+
 from .meter import Meter
 from .model import Model, copy_seconds, pickle_seconds, tensors_in
 from .peers import MAKERS

@@ -7,8 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...errors import SettingsError, redact
-from ...settings import VARIABLE
+from lightning_async_ckpt.errors import SettingsError, redact
+from lightning_async_ckpt.settings import VARIABLE
+
 from ..output import FOUND_PROBLEM, OK, Result, table
 from ..target import open_target
 from .runner import PEERS, VARIANTS, compare

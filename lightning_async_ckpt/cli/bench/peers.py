@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from ...lightning.plugin import AsyncS3CheckpointIO
-from ...storage import urls
+from lightning_async_ckpt.integrations.lightning.plugin import AsyncS3CheckpointIO
+from lightning_async_ckpt.storage import urls
 
 _CONTROL_STEPS = 12
 

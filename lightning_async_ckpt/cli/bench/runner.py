@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from ...commit import retention
-from ...errors import redact
-from ...storage import urls
-from ...storage.base import Store
+from lightning_async_ckpt.commit import retention
+from lightning_async_ckpt.errors import redact
+from lightning_async_ckpt.storage import urls
+from lightning_async_ckpt.storage.base import Store
 
 PEERS = ("stock", "AsyncCheckpointIO", "dcp-thread", "dcp-process", "s3torchconnector", "ours")
 VARIANTS = ("control", "ours-at-step-2", "ours-defer-none", "ours-defer-parameters")

@@ -10,7 +10,7 @@ import urllib3.exceptions
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from ...errors import (
+from lightning_async_ckpt.errors import (
     CheckpointError,
     NoAnswerError,
     NoCredentialsError,
@@ -21,6 +21,7 @@ from ...errors import (
     TransientStoreError,
     UploadLostError,
 )
+
 from ..buckets import no_bucket, split
 from . import sessions
 from .options import S3Options

@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 from urllib.parse import quote
 
-from ...errors import SettingsError
+from lightning_async_ckpt.errors import SettingsError
+
 from ..filesystems import options_of_pyarrow, say_unused
 from . import sessions
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from ...errors import TransientStoreError
+from lightning_async_ckpt.errors import TransientStoreError
 
 Credentials = dict[str, str]  # as arguments of botocore's `create_client`
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
-from ...errors import (
+from lightning_async_ckpt.errors import (
     NotFoundError,
     ObjectChangedError,
     RequestRejectedError,
@@ -15,6 +15,7 @@ from ...errors import (
     TransientStoreError,
     UploadLostError,
 )
+
 from .. import urls
 from ..base import SMALL_FILE, Entry, Features, Pace, Part, Reader, Store, Unfinished, Upload, check_small
 from ..bodies import Body, SingleUpload

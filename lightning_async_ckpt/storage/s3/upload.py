@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import (
+from lightning_async_ckpt.errors import (
     NoAnswerError,
     NotFoundError,
     ObjectChangedError,
@@ -15,6 +15,7 @@ from ...errors import (
     StoreError,
     UploadLostError,
 )
+
 from ..base import Pace, Part, StoredRange, Unfinished, Upload
 from ..bodies import Body, md5, md5_text
 from ..buckets import split

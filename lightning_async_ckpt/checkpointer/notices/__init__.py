@@ -1,0 +1,1 @@
+"""Signals and other requests to save and stop, under each launcher."""

@@ -1,0 +1,1 @@
+"""When to save. Pure state machines, without I/O."""

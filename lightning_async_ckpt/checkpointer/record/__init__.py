@@ -1,0 +1,1 @@
+"""Which experiment a folder holds, which job owns it, and which of its checkpoints stay."""

@@ -1,0 +1,1 @@
+"""Saves of a model in training, also those that a script makes by itself."""

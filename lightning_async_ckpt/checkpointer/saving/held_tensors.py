@@ -1,0 +1,69 @@
+"""Tensors that a script took hold of before a save. torch counts no write through `.data` or NumPy, so none may happen.
+
+The very tensor objects can be guarded. Other tensors on the same memory can only be counted.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from lightning_async_ckpt._util.torch_internals import base_of, storage_identity, storage_users, without_subclass_hooks
+from lightning_async_ckpt.snapshot.ownership import is_ordinary, local_part
+
+# These give no way to the tensor's memory. DeepSpeed uses them on its fp32 partitions during the backward pass.
+_HARMLESS = {
+    *(getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "grad", "ndim", "requires_grad", "shape")),
+    *(getattr(torch.Tensor, name) for name in ("dim", "element_size", "numel", "size")),
+    torch.Tensor.grad.__set__,  # type: ignore[union-attr]
+}
+
+
+def _objects_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Each once: the tensors, a DTensor's local part, and what a view was taken from."""
+    found: dict[int, torch.Tensor] = {}
+    for tensor in tensors:
+        if is_ordinary(local := local_part(tensor)):
+            found.update((id(each), each) for each in (tensor, local, base_of(local)) if each is not None)
+    return list(found.values())
+
+
+def have_aliases(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a view, a `.data`, a `detach()` or a NumPy array of any of them is alive."""
+    storages = [tensor.untyped_storage() for tensor in _objects_of(tensors) if is_ordinary(tensor)]
+    known = Counter(map(storage_identity, storages))
+    return any(storage_users(storage) > known[storage_identity(storage)] for storage in storages)
+
+
+class TensorGuard:
+    """From `cover` until `uncover`, any use of the tensors passes the fence first. For that they change their class."""
+
+    def __init__(self, fence: Callable[[], None]) -> None:
+        self._fence = fence
+        self._subclasses: dict[type, type] = {}
+        self._covered: list[tuple[torch.Tensor, type]] = []
+
+    def cover(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.uncover()
+        for tensor in _objects_of(tensors):
+            kind = type(tensor)
+            self._covered.append((tensor, kind))
+            tensor.__class__ = self._subclasses.get(kind) or self._subclass(kind)
+
+    def uncover(self) -> None:
+        for tensor, kind in self._covered:
+            tensor.__class__ = kind
+        self._covered = []
+
+    def _subclass(self, kind: type) -> type:
+        def on_use(cls: type, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+            if function in _HARMLESS:
+                with without_subclass_hooks():
+                    return function(*arguments, **keywords or {})
+            self._fence()
+            self.uncover()
+            return function(*arguments, **keywords or {})
+
+        members = {"__slots__": (), "__torch_function__": classmethod(on_use)}
+        return self._subclasses.setdefault(kind, type(kind.__name__, (kind,), members))

@@ -1,0 +1,5 @@
+"""For a DeepSpeed engine without Lightning."""
+
+from .integrations.deepspeed.engine import EngineCheckpoints, attach
+
+__all__ = ["EngineCheckpoints", "attach"]

@@ -1,0 +1,1 @@
+"""The environment variables, and what they switch on in an unchanged script."""

@@ -1,0 +1,1 @@
+"""One adapter for each framework. They translate its hooks, and hold no policy."""

@@ -1,0 +1,1 @@
+"""The adapter for a DeepSpeed engine without Lightning."""

@@ -1,0 +1,172 @@
+"""Overlapped checkpoints for a DeepSpeed engine without Lightning."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from lightning_async_ckpt._util.patching import wrap
+from lightning_async_ckpt._util.reporting import log
+from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
+from lightning_async_ckpt.checkpointer.policies.budget import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
+from lightning_async_ckpt.checkpointer.subject import Subject
+from lightning_async_ckpt.core.options import SaveOptions
+from lightning_async_ckpt.core.saver import Saver
+from lightning_async_ckpt.core.ticket import Ticket
+from lightning_async_ckpt.distributed.ranks import Ranks
+from lightning_async_ckpt.errors import NoCheckpointError
+from lightning_async_ckpt.format.styles import LIGHTNING_TAG
+from lightning_async_ckpt.settings import Defer, Place, Settings, Size, keywords_among
+from lightning_async_ckpt.sharded.deepspeed import full_file, internals
+from lightning_async_ckpt.sharded.deepspeed.format import DeepSpeedFormat
+from lightning_async_ckpt.snapshot.capture import RankFiles
+
+_ATTACHED = "_async_checkpoints"
+
+
+def attach(
+    engine: Any,
+    url: Place | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    filesystem: Any = None,
+    memory_budget: Size | None = None,
+    when_full: Literal["wait", "supersede"] | None = None,
+    defer: Defer = "default",
+    on_error: Literal["raise", "warn"] | None = None,
+    consolidate: bool | None = None,
+    part_size: Size | None = None,
+    concurrency: int | None = None,
+    bandwidth: Size | None = None,
+    reuse: bool | None = None,
+    retry_timeout: float | None = None,
+    commit_timeout: float | None = None,
+    grace: float | None = None,
+    spill_dir: Place | None = None,
+    spill_limit: Size | None = None,
+    device_clone: bool | None = None,
+    peer_copies: int | None = None,
+    **unknown: Any,
+) -> "EngineCheckpoints":
+    """On every rank. Makes `engine.save_checkpoint` return at once, and both it and `load_checkpoint` take URLs.
+
+    If `url` is given, it is checked now, and not at the first save. An earlier `attach` of this engine is closed.
+    """
+    return EngineCheckpoints(engine, Settings.read(**keywords_among(locals())))
+
+
+class EngineCheckpoints:
+    def __init__(self, engine: Any, settings: Settings) -> None:
+        internals.refuse_unsafe_config(internals.config_of(engine))
+        if earlier := vars(engine).get(_ATTACHED):
+            earlier.close()
+        self.saver = saver = Saver(settings)
+        self._engine, self._format = engine, DeepSpeedFormat(lambda: engine, engine.device)
+        self._run = run = TrainingRun(saver, Ranks.current(), self._format)
+        if settings.url:
+            run.prepare(saver.access.locate(settings.url))
+        run.start(engine.global_steps)
+        self._attachment = ExitStack()
+        self._attachment.callback(vars(engine).pop, _ATTACHED)
+        vars(engine)[_ATTACHED] = self
+        for name, wrapper in (("save_checkpoint", self._save), ("load_checkpoint", self._load), ("step", self._step)):
+            self._attachment.callback(wrap(engine, name, wrapper))
+
+    def _step(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        result = original(*arguments, **keywords)
+        self._run.step(self._engine.global_steps)
+        return result
+
+    def _save(
+        self,
+        original: Callable[..., Any],
+        save_dir: Place,
+        tag: Any = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        options, ranks = self._options(), self._run.ranks
+        consolidates = self.saver.settings.consolidate
+        collect: Any = partial(full_file.collect, self._format, self._engine) if consolidates else self._format.collect
+        more = {"client_state": client_state or {}, "exclude_frozen_parameters": exclude_frozen_parameters}
+        self._hand_over(collect(ranks, tag, save_latest, **more), save_dir, options)
+        return True
+
+    def _hand_over(self, files: RankFiles, place: Place, options: SaveOptions) -> Ticket:
+        ticket = self._run.save(files, place, options)
+        self._run.ranks.barrier()
+        return ticket
+
+    def continuous(
+        self,
+        loader: Any,
+        dirpath: Place | None = None,
+        *,
+        epochs: int | None = None,
+        overhead: float = DEFAULT.overhead,
+        upload_interval: float = DEFAULT.upload_interval,
+        keep: int = DEFAULT.keep,
+        keep_every: int | None = DEFAULT.keep_every,
+        allow_changes: bool = False,
+    ) -> ContinuousBatches:
+        """`ContinuousCheckpoint` for this engine: train on the batches of the result."""
+
+        def save(url: str, extras: dict[str, Any], options: dict[str, Any]) -> Ticket:
+            # Shards, whatever `consolidate` says: an exact resume needs the optimizer's state.
+            chosen = replace(self._options(), **options)
+            files = self._format.collect(self._run.ranks, LIGHTNING_TAG, client_state=extras)
+            return self._hand_over(files, url, chosen)
+
+        def load(url: str) -> Any:
+            return self._engine.load_checkpoint(url)[1]
+
+        policy, batches_per_step = (
+            Policy(overhead, upload_interval, keep, keep_every, allow_changes),
+            self._engine.gradient_accumulation_steps(),
+        )
+        return ContinuousBatches(self._run, Subject(save, load), loader, dirpath, policy, epochs, batches_per_step)
+
+    def _options(self) -> SaveOptions:
+        return SaveOptions(self._engine.global_steps, barrier_follows=True, started=time.perf_counter())
+
+    def _load(
+        self, original: Callable[..., Any], load_dir: Place, tag: Any = None, *rest: Any, **keywords: Any
+    ) -> tuple[str | None, Any]:
+        run, url = self._run, self.saver.access.locate(load_dir)
+        run.drain()
+        with_optimizer = keywords.get("load_optimizer_states", True) and not keywords.get("load_module_only")
+        wanted: dict[str, Any] = {"tag": None if tag is None else str(tag), "with_optimizer": with_optimizer}
+        try:
+            with self.saver.waiting_for(f"{url} to load"):
+                if content := full_file.read(run.saver, run.ranks, url, wanted["tag"]):
+                    return url, full_file.restore(self._format, self._engine, content, *rest, **keywords)
+                with self._format.restoring(run.saver, run.ranks, url, **wanted) as folder:
+                    path, client_state = original(folder, None, *rest, **keywords)
+        except NoCheckpointError as error:
+            if tag is not None:
+                raise
+            log.warning("%s", error)  # as DeepSpeed does, for scripts that resume if they can
+            return None, None
+        return path and url, client_state
+
+    def save_consolidated(self, place: Place) -> Ticket | None:
+        """On every rank. Saves the module's full state dict as one file; rank 0 gets the ticket."""
+        run, options, weights = self._run, self._options(), self._format.full_weights()
+        ticket = run.save_file(weights, place, options) if run.ranks.rank == 0 else None
+        run.ranks.barrier()
+        return ticket
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return when all of this rank's saves are committed. Raises CheckpointError otherwise."""
+        self._run.catch_up()
+        self._run.guard.fence()
+        self.saver.wait(timeout, progress=self._run.ranks.rank == 0)
+
+    def close(self) -> None:
+        """Wait, end the uploader, free its memory, and give the engine its own methods back."""
+        self._attachment.close()
+        self._run.close()

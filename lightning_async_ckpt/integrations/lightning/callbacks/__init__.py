@@ -1,0 +1,1 @@
+"""Callbacks that bring the plugin with them."""

@@ -1,0 +1,1 @@
+"""What a Fabric does once it has the plugin."""

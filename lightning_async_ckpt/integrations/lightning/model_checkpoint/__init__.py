@@ -1,0 +1,1 @@
+"""ModelCheckpoint, with saves that commit later and on any store."""

@@ -1,0 +1,101 @@
+"""The `CheckpointIO` that users create."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
+from lightning_async_ckpt.checkpointer.policies.budget import DEFAULT, Policy
+from lightning_async_ckpt.errors import SettingsError
+from lightning_async_ckpt.settings import Defer, Place, Settings, Size, keywords_among
+
+from . import patches
+from .checkpoint_io import PluginBase, plugin_of
+from .classes import mix_in
+from .fabric.mixin import FabricMixin
+from .modules import load_module
+from .trainer.attach import attach
+
+T = TypeVar("T")
+
+
+class AsyncS3CheckpointIO(PluginBase):
+    """Saves checkpoints while training goes on. Outside `fit` and `Fabric.save`, a save returns once committed.
+
+    `url` is where checkpoints go when the script names no place of its own. `storage_options` are fsspec's;
+    `filesystem` is an fsspec or pyarrow filesystem. A setting that is left out comes from its variable, or else from
+    `Settings`. docs/settings.md describes them all.
+    """
+
+    def __init__(
+        self,
+        url: Place | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        filesystem: Any = None,
+        memory_budget: Size | None = None,
+        when_full: Literal["wait", "supersede"] | None = None,
+        defer: Defer = "default",
+        on_error: Literal["raise", "warn"] | None = None,
+        consolidate: bool | None = None,
+        part_size: Size | None = None,
+        concurrency: int | None = None,
+        bandwidth: Size | None = None,
+        reuse: bool | None = None,
+        retry_timeout: float | None = None,
+        commit_timeout: float | None = None,
+        grace: float | None = None,
+        spill_dir: Place | None = None,
+        spill_limit: Size | None = None,
+        device_clone: bool | None = None,
+        peer_copies: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(Settings.read(**keywords_among(locals())))
+        _install()
+
+    def continuous(
+        self,
+        fabric: Any,
+        state: dict[str, Any],
+        loader: Any,
+        dirpath: Place | None = None,
+        *,
+        epochs: int | None = None,
+        batches_per_step: int = 1,
+        overhead: float = DEFAULT.overhead,
+        upload_interval: float = DEFAULT.upload_interval,
+        keep: int = DEFAULT.keep,
+        keep_every: int | None = DEFAULT.keep_every,
+        allow_changes: bool = False,
+    ) -> ContinuousBatches:
+        """`ContinuousCheckpoint` for Fabric: train on the batches of the result. `state` is as for `fabric.save`."""
+        policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
+        if plugin_of(fabric) is not self:
+            raise SettingsError("This needs the Fabric that has this plugin: Fabric(plugins=[io]).")
+        batches: ContinuousBatches = fabric._continuous(
+            state, loader, place=dirpath, policy=policy, epochs=epochs, batches_per_step=batches_per_step
+        )
+        return batches
+
+    def load_module(self, module_class: type[T], place: Place, **keywords: Any) -> T:
+        """`module_class.load_from_checkpoint`, for a checkpoint of any kind, with this plugin's credentials."""
+        url = self.locate_for_loading(place)
+        return load_module(module_class, self.saver.store(url), url, **keywords)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _install()  # in a spawned process
+
+    def _attach_to_trainer(self, owner: Any) -> None:
+        attach(owner)
+
+    def _attach_to_fabric(self, owner: Any) -> None:
+        mix_in(owner, FabricMixin)
+
+
+def _install() -> None:
+    patches.install()
+    patches.accept_as_plugin(AsyncS3CheckpointIO)
+
+
+patches.defer_filesystems()  # a ModelCheckpoint is often made before the plugin

@@ -1,0 +1,1 @@
+"""The Trainer's strategies that write to local paths themselves."""

@@ -1,0 +1,1 @@
+"""What a Trainer's own objects do once it has the plugin."""

@@ -1,0 +1,1 @@
+"""The adapter for Ray Train, with or without Lightning."""

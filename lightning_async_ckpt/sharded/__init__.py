@@ -1,0 +1,1 @@
+"""Checkpoints of which each rank saves a part."""

@@ -1,0 +1,1 @@
+"""DeepSpeed's checkpoint folders: saved, loaded, resharded and consolidated."""

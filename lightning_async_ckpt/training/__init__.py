@@ -1,1 +1,0 @@
-"""The life of a training run, for every framework."""
