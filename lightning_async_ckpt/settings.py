@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from ._util.text import unquoted
 from ._util.units import GIB, MIB, format_size, parse_size
@@ -22,6 +22,29 @@ Place = str | os.PathLike[str]
 Size = int | str
 # As a keyword, None leaves a setting to its variable or default. `defer=None` reads as "none", so it has "default".
 Defer = Literal["default", "none", "optimizer", "parameters"] | None
+
+
+class SettingsKeywords(TypedDict, total=False):
+    """What `**settings` takes, for editors and LightningCLI. `url` is an argument of its own, as it may come first."""
+
+    storage_options: Mapping[str, Any] | None
+    filesystem: Any
+    memory_budget: Size | None
+    when_full: Literal["wait", "supersede"] | None
+    defer: Defer
+    on_error: Literal["raise", "warn"] | None
+    consolidate: bool | None
+    part_size: Size | None
+    concurrency: int | None
+    bandwidth: Size | None
+    reuse: bool | None
+    retry_timeout: float | None
+    commit_timeout: float | None
+    grace: float | None
+    spill_dir: Place | None
+    spill_limit: Size | None
+    device_clone: bool | None
+    peer_copies: int | None
 
 
 @dataclass(frozen=True, slots=True)

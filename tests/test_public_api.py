@@ -7,6 +7,8 @@ import sys
 from importlib import import_module
 
 import pytest
+import yaml
+from jsonargparse._parameter_resolvers import get_signature_parameters
 from lightning.pytorch.cli import LightningCLI
 
 import lightning_async_ckpt as package
@@ -89,10 +91,10 @@ def test_the_reference_names_all_that_is_exported():
 
 @pytest.mark.parametrize("function", [package.AsyncS3CheckpointIO.__init__, RayAsyncReportCallback.__init__, attach])
 def test_every_setting_is_a_typed_keyword_without_a_default_of_its_own(function):
-    parameters = inspect.signature(function).parameters
+    parameters = {each.name: each for each in get_signature_parameters(function)}  # as LightningCLI sees them
     for field in dataclasses.fields(package.Settings):
         assert parameters[field.name].annotation is not inspect.Parameter.empty
-        assert parameters[field.name].default == ("default" if field.name == "defer" else None)
+        assert parameters[field.name].default in (inspect.Parameter.empty, "default" if field.name == "defer" else None)
 
 
 def test_a_misspelt_keyword_names_the_right_one():
@@ -109,6 +111,25 @@ def test_lightning_cli_takes_the_settings(tmp_path, monkeypatch):
     cli = LightningCLI(Plain, args=["--config", "config.yaml"], run=False)
     expected = package.Settings(url="s3://bucket/run", bandwidth=50_000_000, grace=5)
     assert cli.trainer.strategy.checkpoint_io.saver.settings == expected
+
+
+def test_lightning_cli_lists_the_settings_and_its_printed_config_leaves_them_to_their_variables(monkeypatch, capsys):
+    def printed(*args):
+        with pytest.raises(SystemExit):
+            LightningCLI(Plain, args=list(args), run=False)
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(sys, "argv", ["train"])
+    plugin = "lightning_async_ckpt.AsyncS3CheckpointIO"
+    names = {field.name for field in dataclasses.fields(package.Settings)}
+    assert names <= set(
+        re.findall(r"--trainer\.plugins\.(?:init_args\.)?(\w+)", printed("--trainer.plugins.help", plugin))
+    )
+
+    config = yaml.safe_load(printed("--trainer.plugins", plugin, "--trainer.plugins.grace=5", "--print_config"))
+    monkeypatch.setenv("LIGHTNING_ASYNC_CKPT_DEFER", "parameters")
+    cli = LightningCLI(Plain, args=config, run=False)
+    assert cli.trainer.strategy.checkpoint_io.saver.settings == package.Settings(grace=5, defer="parameters")
 
 
 def test_the_root_holds_few_files_and_the_tests_mirror_its_folders():

@@ -1,12 +1,13 @@
 """The `CheckpointIO` that users create."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Unpack
 
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
 from lightning_async_ckpt.checkpointer.policies.budget import DEFAULT, Policy
 from lightning_async_ckpt.errors import SettingsError
-from lightning_async_ckpt.settings import Defer, Place, Settings, Size, keywords_among
+from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
 
 from . import patches
 from .checkpoint_io import PluginBase, plugin_of
@@ -26,31 +27,8 @@ class AsyncS3CheckpointIO(PluginBase):
     `Settings`. docs/settings.md describes them all.
     """
 
-    def __init__(
-        self,
-        url: Place | None = None,
-        *,
-        storage_options: Mapping[str, Any] | None = None,
-        filesystem: Any = None,
-        memory_budget: Size | None = None,
-        when_full: Literal["wait", "supersede"] | None = None,
-        defer: Defer = "default",
-        on_error: Literal["raise", "warn"] | None = None,
-        consolidate: bool | None = None,
-        part_size: Size | None = None,
-        concurrency: int | None = None,
-        bandwidth: Size | None = None,
-        reuse: bool | None = None,
-        retry_timeout: float | None = None,
-        commit_timeout: float | None = None,
-        grace: float | None = None,
-        spill_dir: Place | None = None,
-        spill_limit: Size | None = None,
-        device_clone: bool | None = None,
-        peer_copies: int | None = None,
-        **unknown: Any,
-    ) -> None:
-        super().__init__(Settings.read(**keywords_among(locals())))
+    def __init__(self, url: Place | None = None, **settings: Unpack[SettingsKeywords]) -> None:
+        super().__init__(Settings.read(url=url, **settings))
         _install()
 
     def continuous(
