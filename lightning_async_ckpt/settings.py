@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypedDict
 
 from ._util.text import unquoted
@@ -47,29 +47,83 @@ class SettingsKeywords(TypedDict, total=False):
     peer_copies: int | None
 
 
+_Parser = tuple[Callable[[Any], Any], str]
+
+
+def _number(convert: Callable[[str], float], low: float, high: float, expected: str) -> _Parser:
+    def parse(value: Any) -> float:
+        number = convert(str(value))
+        if not low <= number <= high:
+            raise ValueError
+        return number
+
+    return parse, expected
+
+
+def _count(low: int, high: int) -> _Parser:
+    return _number(int, low, high, f"a whole number from {low} to {high}")
+
+
+def _size(low: int, high: float = math.inf) -> _Parser:
+    bounds = f"at least {format_size(low)}" + (f" and at most {format_size(high)}" if high < math.inf else "")
+    return _number(parse_size, low, high, f"a size such as '64MiB' or a number of bytes, {bounds}")
+
+
+def _choice(*choices: str) -> _Parser:
+    return lambda value: choices[choices.index(str(value).lower())], " or ".join(map(repr, choices))
+
+
+def _flag(value: Any) -> bool:
+    if str(value).lower() not in _ON + _OFF:
+        raise ValueError
+    return str(value).lower() in _ON
+
+
+def _place(value: Any) -> str:
+    if not os.fspath(value):
+        raise ValueError
+    return os.fspath(value)
+
+
+def _directory(value: Any) -> str:
+    if ":/" in _place(value):
+        raise ValueError
+    return os.path.abspath(os.path.expanduser(value))
+
+
+_FLAG = (_flag, "true or false")
+_SECONDS = _number(float, 0, 1e9, "a number of seconds")
+
+
+def _setting(default: Any, parser: _Parser) -> Any:
+    return field(default=default, metadata={"parser": parser})
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     """Build it with `Settings.read`, which checks the values. docs/settings.md describes each one."""
 
-    url: str | None = None
+    url: str | None = _setting(None, (_place, "a URL or a path"))
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     filesystem: Any = field(default=None, repr=False)
-    memory_budget: int | None = None
-    when_full: Literal["wait", "supersede"] = "wait"
-    defer: Literal["none", "optimizer", "parameters"] = "optimizer"
-    on_error: Literal["raise", "warn"] = "raise"
-    consolidate: bool = False
-    part_size: int = 16 * MIB
-    concurrency: int = 32
-    bandwidth: int | None = None
-    reuse: bool = True
-    retry_timeout: float = 300.0
-    commit_timeout: float = 1800.0
-    grace: float = 120.0
-    spill_dir: str | None = None
-    spill_limit: int = 100 * GIB
-    device_clone: bool = True
-    peer_copies: int = 0
+    memory_budget: int | None = _setting(None, _size(16 * MIB))
+    when_full: Literal["wait", "supersede"] = _setting("wait", _choice("wait", "supersede"))
+    defer: Literal["none", "optimizer", "parameters"] = _setting(
+        "optimizer", _choice("none", "optimizer", "parameters")
+    )
+    on_error: Literal["raise", "warn"] = _setting("raise", _choice("raise", "warn"))
+    consolidate: bool = _setting(False, _FLAG)
+    part_size: int = _setting(16 * MIB, _size(5 * MIB, 5 * GIB))
+    concurrency: int = _setting(32, _count(1, 512))
+    bandwidth: int | None = _setting(None, _size(64 << 10))
+    reuse: bool = _setting(True, _FLAG)
+    retry_timeout: float = _setting(300.0, _SECONDS)
+    commit_timeout: float = _setting(1800.0, _SECONDS)
+    grace: float = _setting(120.0, _SECONDS)
+    spill_dir: str | None = _setting(None, (_directory, "a local directory"))
+    spill_limit: int = _setting(100 * GIB, _size(MIB))
+    device_clone: bool = _setting(True, _FLAG)
+    peer_copies: int = _setting(0, _count(0, 16))
 
     @classmethod
     def read(
@@ -90,6 +144,9 @@ class Settings:
         if values.get("peer_copies") and not values.get("spill_dir"):
             raise SettingsError("peer_copies keeps its copies in the nodes' tiers. Set spill_dir too.")
         return cls(storage_options=storage_options, filesystem=filesystem, **values)
+
+
+_PARSERS: dict[str, _Parser] = {each.name: each.metadata["parser"] for each in fields(Settings) if each.metadata}
 
 
 def is_given(name: str, value: Any) -> bool:
@@ -141,7 +198,7 @@ def _from_environment() -> dict[str, Any]:
     return values
 
 
-def _parse(form: "_Parser", value: Any, label: str) -> Any:
+def _parse(form: _Parser, value: Any, label: str) -> Any:
     parser, expected = form
     try:
         return parser(unquoted(value) if isinstance(value, str) else value)
@@ -152,66 +209,3 @@ def _parse(form: "_Parser", value: Any, label: str) -> Any:
 def _suggest(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {close[0]}?" if close else f"The names are: {', '.join(known)}."
-
-
-_Parser = tuple[Callable[[Any], Any], str]
-
-
-def _number(convert: Callable[[str], float], low: float, high: float, expected: str) -> _Parser:
-    def parse(value: Any) -> float:
-        number = convert(str(value))
-        if not low <= number <= high:
-            raise ValueError
-        return number
-
-    return parse, expected
-
-
-def _size(low: int, high: float = math.inf) -> _Parser:
-    bounds = f"at least {format_size(low)}" + (f" and at most {format_size(high)}" if high < math.inf else "")
-    return _number(parse_size, low, high, f"a size such as '64MiB' or a number of bytes, {bounds}")
-
-
-def _choice(*choices: str) -> _Parser:
-    return lambda value: choices[choices.index(str(value).lower())], " or ".join(map(repr, choices))
-
-
-def _flag(value: Any) -> bool:
-    if str(value).lower() not in _ON + _OFF:
-        raise ValueError
-    return str(value).lower() in _ON
-
-
-def _place(value: Any) -> str:
-    if not os.fspath(value):
-        raise ValueError
-    return os.fspath(value)
-
-
-def _directory(value: Any) -> str:
-    if ":/" in _place(value):
-        raise ValueError
-    return os.path.abspath(os.path.expanduser(value))
-
-
-_FLAG = (_flag, "true or false")
-_SECONDS = _number(float, 0, 1e9, "a number of seconds")
-_PARSERS: dict[str, _Parser] = {
-    "url": (_place, "a URL or a path"),
-    "memory_budget": _size(16 * MIB),
-    "when_full": _choice("wait", "supersede"),
-    "defer": _choice("none", "optimizer", "parameters"),
-    "on_error": _choice("raise", "warn"),
-    "consolidate": _FLAG,
-    "part_size": _size(5 * MIB, 5 * GIB),
-    "concurrency": _number(int, 1, 512, "a whole number from 1 to 512"),
-    "bandwidth": _size(64 << 10),
-    "reuse": _FLAG,
-    "retry_timeout": _SECONDS,
-    "commit_timeout": _SECONDS,
-    "grace": _SECONDS,
-    "spill_dir": (_directory, "a local directory"),
-    "spill_limit": _size(MIB),
-    "device_clone": _FLAG,
-    "peer_copies": _number(int, 0, 16, "a whole number from 0 to 16"),
-}

@@ -59,6 +59,7 @@ def test_a_bad_argument_names_the_cure(arguments, message):
     [
         ("LIGHTNING_ASYNC_CHECKPOINT", "1", r"Did you mean LIGHTNING_ASYNC_CKPT\?"),
         ("LIGHTING_ASYNC_CKPT", "1", r"Did you mean LIGHTNING_ASYNC_CKPT\?"),
+        ("IGHTNING_ASYNC_CKPT", "1", r"Did you mean LIGHTNING_ASYNC_CKPT\?"),
         ("LIGHTNING_ASYNC_CKPT_BANDWITH", "1", "Did you mean LIGHTNING_ASYNC_CKPT_BANDWIDTH"),
         ("LIGHTNING_ASYNC_CKPT", "ture", "Use 1"),
         ("LIGHTNING_ASYNC_CKPT_GRACE", "soon", "LIGHTNING_ASYNC_CKPT_GRACE='soon'"),

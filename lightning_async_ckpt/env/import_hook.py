@@ -1,71 +1,41 @@
-"""While the variable is set, say once that a framework saves without this package."""
+"""The package's one import hook. It reaches the frameworks that have no entry point for plugins."""
 
-import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._util.patching import wrap
-from ..settings import VARIABLE
+from . import no_effect
 
-
-class _Framework(NamedTuple):
-    title: str
-    class_name: str | None
-    function: str
-    cure: str = "Use Lightning's Trainer or Fabric, or save with lightning_async_ckpt.Checkpointer."
-    is_used_by_lightning: bool = False
-
-
-_ATTACH = "Call lightning_async_ckpt.deepspeed.attach on the engine."
-_BY_MODULE = {
-    "transformers.trainer": _Framework("Hugging Face's Trainer", "Trainer", "train"),
-    "accelerate.accelerator": _Framework("Accelerate", "Accelerator", "save_state"),
-    "deepspeed.runtime.engine": _Framework(
-        "a plain DeepSpeed engine", "DeepSpeedEngine", "save_checkpoint", _ATTACH, True
-    ),
-    # Which is where any other framework ends up.
-    "torch.serialization": _Framework("torch.save", None, "save", is_used_by_lightning=True),
+# While the variable is on, each function is called with its module as soon as that has been imported. The framework's
+# own import is still under way then, so a function only wraps a method, and the wrapper imports what it needs.
+AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
+    "transformers.trainer": no_effect.warn_in_trainer,
+    "accelerate.accelerator": no_effect.warn_in_accelerator,
+    "deepspeed.runtime.engine": no_effect.warn_in_engine,
+    "torch.serialization": no_effect.warn_in_torch_save,
 }
-_SERVED = ("lightning_async_ckpt.core.saver", "lightning", "pytorch_lightning", "lightning_fabric")
 
 
-class _Watcher:
-    """An import hook that finds nothing of its own."""
-
-    has_spoken = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _BY_MODULE else None
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in AFTER_IMPORT else None
         if spec:
-            wrap(spec.loader, "exec_module", self._execute)
+            wrap(spec.loader, "exec_module", _execute)
         return spec
 
-    def _execute(self, original: Callable[[ModuleType], None], module: ModuleType) -> None:
-        original(module)
-        framework = _BY_MODULE[module.__name__]
 
-        def say_and_call(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            self._say(framework)
-            return function(*arguments, **keywords)
-
-        owner = getattr(module, framework.class_name, None) if framework.class_name else module
-        if hasattr(owner, framework.function):
-            wrap(owner, framework.function, say_and_call)
-
-    def _say(self, framework: _Framework) -> None:
-        if self.has_spoken or (framework.is_used_by_lightning and any(name in sys.modules for name in _SERVED)):
-            return
-        self.has_spoken = True
-        from .._util.reporting import log
-
-        if os.environ.get("RANK", "0") == "0":
-            problem = f"it has no effect on {framework.title}, whose checkpoints are not uploaded"
-            log.warning("%s is set, but %s. %s", VARIABLE, problem, framework.cure)
+def _execute(original: Callable[[ModuleType], None], module: ModuleType) -> None:
+    original(module)
+    AFTER_IMPORT[module.__name__](module)
 
 
-def watch_imports() -> None:
-    if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher())
+def install() -> None:
+    """Also serves the modules that have been imported already."""
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+        for name in AFTER_IMPORT.keys() & sys.modules.keys():
+            AFTER_IMPORT[name](sys.modules[name])

@@ -80,7 +80,14 @@ def our_functions_in(action):
         action()
     finally:
         sys.setprofile(None)
-    entry_points = {"lightning_callbacks", "fabric_callbacks", "_is_on", "_is_plainly_off"}
+    entry_points = {
+        "lightning_callbacks",
+        "fabric_callbacks",
+        "_is_on",
+        "check_variable_names",
+        "read_toggle",
+        "unquoted",
+    }
     return called - entry_points - {"<genexpr>", "wrapped", "checkpoint_io_of"}
 
 

@@ -145,6 +145,6 @@ def test_the_toggle_costs_nothing_while_off(value):
         capture_output=True,
         text=True,
     )
-    assert result.stdout.split() == [f"lightning_async_ckpt{name}" for name in ("", ".env", ".env.entry_points")], (
-        result.stderr
-    )
+    # Only what reads the variables and checks their spelling.
+    names = ("", "._util", "._util.text", "._util.units", ".env", ".env.entry_points", ".errors", ".settings")
+    assert result.stdout.split() == [f"lightning_async_ckpt{name}" for name in names], result.stderr
