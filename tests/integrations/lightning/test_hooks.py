@@ -13,7 +13,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, ContinuousCheckpoint
-from lightning_async_ckpt.integrations.lightning import patches
+from lightning_async_ckpt.integrations.lightning import classes, patches
+from lightning_async_ckpt.integrations.lightning.model_checkpoint.mixin import ModelCheckpointMixin
 from lightning_async_ckpt.integrations.lightning.trainer import signals
 from tests.models import Hook, Model, data, fit, trainer
 
@@ -115,6 +116,16 @@ def test_a_fabric_without_the_plugin_is_untouched(strategy):
     AsyncS3CheckpointIO()
     patches.let_fabric_meet_its_callbacks()  # as after any use of the variable in this process
     assert our_functions_in(use) - {"_on_audit_event", "<listcomp>"} == {"_init_fabric", "_prepare_run_method"}
+
+
+def test_the_mixin_adds_no_overrides_to_a_subclass_of_model_checkpoint():
+    class Own(ModelCheckpoint):
+        def _remove_checkpoint(self, trainer, filepath): ...
+
+    classes.mix_in(callback := Own(), ModelCheckpointMixin)
+    assert classes.script_overrides(callback, "_remove_checkpoint")
+    assert not classes.script_overrides(callback, "_find_last_checkpoints")
+    assert not classes.implements(callback, "on_save_checkpoint")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,6 +1,7 @@
 """Ordinary scripts get what they get with stock Lightning."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -171,6 +172,43 @@ def test_a_callback_finds_its_checkpoint_on_s3(s3, environment):
     assert seen == [None, 4, 8]
 
 
+@pytest.mark.parametrize("where", ["override", "on_save_checkpoint"])
+def test_code_that_model_checkpoint_calls_finds_the_files_that_it_names(where):
+    class Subclass(ModelCheckpoint):
+        def _save_topk_checkpoint(self, trainer, metrics):
+            super()._save_topk_checkpoint(trainer, metrics)
+            if where == "override":
+                seen.append(READERS["best_model_path"](trainer))
+
+    class Reading(Model):
+        def on_save_checkpoint(self, checkpoint):
+            is_for_last = self.global_step in saved_steps
+            saved_steps.add(self.global_step)
+            if where == "on_save_checkpoint" and is_for_last:
+                seen.append(READERS["best_model_path"](self.trainer))
+
+    seen, saved_steps = [], set()
+    fit(AsyncS3CheckpointIO(bandwidth="1MB"), Subclass("run", save_last=True), model=Reading(), max_epochs=2)
+    assert seen == [4, 8]
+
+
+def test_a_subclass_that_reads_no_path_waits_for_no_upload(s3):
+    class Subclass(ModelCheckpoint):
+        def _save_topk_checkpoint(self, trainer, metrics):
+            super()._save_topk_checkpoint(trainer, metrics)
+            pending.append(len(io.saver.pending()))
+            if len(pending) == 2:
+                gate.open()
+
+    io, pending = AsyncS3CheckpointIO(storage_options=s3.options, memory_budget="64MiB"), []
+    gate = s3.proxy.hold(part_of(".ckpt"))
+    watchdog = threading.Timer(20, gate.open)
+    watchdog.start()
+    fit(io, Subclass(s3.url, save_top_k=-1), max_epochs=2)
+    watchdog.cancel()
+    assert pending == [1, 2]
+
+
 def test_a_subclass_decides_what_is_last(environment):
     class Own(ModelCheckpoint):
         def _find_last_checkpoints(self, trainer):
@@ -196,11 +234,25 @@ def test_a_url_variable_without_the_variable_is_not_silent(environment, caplog):
     assert f"{VARIABLE}_URL has no effect" in caplog.text
 
 
-def test_a_relative_dirpath_lies_on_the_given_filesystem(s3, caplog):
-    for folder in (f"{s3.name}/run", "no-such-bucket/run"):
-        fit(AsyncS3CheckpointIO(filesystem=s3fs.S3FileSystem(**s3.options)), ModelCheckpoint(folder), max_epochs=1)
-    assert s3.keys() == ["run/epoch=0-step=4.ckpt"] and os.listdir() == ["no-such-bucket"]
+def test_a_relative_dirpath_beside_a_filesystem_is_refused_unless_it_is_a_local_folder(s3, caplog):
+    def plugin():
+        return AsyncS3CheckpointIO(filesystem=s3fs.S3FileSystem(**s3.options))
+
+    with pytest.raises(CheckpointError, match=f"write dirpath='{s3.url}/run'"):
+        fit(plugin(), ModelCheckpoint(f"{s3.name}/run"))
+    assert s3.proxy.requests == [] and os.listdir() == []
+    os.makedirs("no-such-bucket/run")
+    for folder in (f"{s3.url}/run", "no-such-bucket/run"):
+        fit(plugin(), ModelCheckpoint(folder), max_epochs=1)
+    assert s3.keys() == ["run/epoch=0-step=4.ckpt"] and os.listdir("no-such-bucket/run") == ["epoch=0-step=4.ckpt"]
     assert caplog.text.count("go to the local folder") == 1
+
+
+def test_lightnings_default_folder_beside_a_filesystem_is_not_ambiguous(s3, caplog):
+    made = trainer(AsyncS3CheckpointIO(filesystem=s3fs.S3FileSystem(**s3.options)), max_epochs=1)
+    made.validate(Model(), data(), verbose=False)
+    made.fit(Model(), data())
+    assert os.listdir("checkpoints") == ["epoch=0-step=4.ckpt"] and "go to the local folder" not in caplog.text
 
 
 @pytest.mark.parametrize("typed", [Path("s3://bucket/run"), "s3:bucket/run"], ids=str)

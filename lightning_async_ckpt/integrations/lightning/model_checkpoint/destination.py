@@ -5,12 +5,14 @@ from typing import Any
 
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.distributed.ranks import Ranks
-from lightning_async_ckpt.errors import CheckpointError
+from lightning_async_ckpt.errors import SettingsError, redact
 from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.registry import as_url
 
 from ..checkpoint_io import PluginBase
 from ..redirect import plan_redirects
+
+_WAS_UNNAMED = "_dirpath_was_unnamed"  # set-up fills `dirpath` in, and runs again at the next `fit`
 
 
 def redirect_folders(io: PluginBase, trainer: Any, may_claim: bool) -> None:
@@ -27,26 +29,25 @@ def destination(io: PluginBase, callback: Any, trainer: Any) -> str | None:
     """None for a local folder that stock Lightning chooses, or that the script has named."""
     url, named = io.saver.settings.url, callback.dirpath and str(callback.dirpath)
     if not named:
+        vars(callback)[_WAS_UNNAMED] = True
         return io.redirects.of_unnamed or (url and io.saver.access.locate(url))
     if typed := as_url(named):
         return typed
-    return io.redirected(named) if io.toggled and url else _on_filesystem(io, named)
-
-
-def _on_filesystem(io: PluginBase, named: str) -> str | None:
-    """ModelCheckpoint has made a relative `dirpath` absolute, so only the filesystem can tell that it was meant."""
-    access, here = io.saver.access, os.path.realpath(".")
-    if not (access.has_remote_filesystem and urls.is_inside(named, here)):
-        return None
-    path = urls.relative(named, here)
-    bucket = access.on_filesystem(path.partition("/")[0])
-    try:
-        is_there = access.filesystem(bucket).exists(bucket.partition("://")[2])
-    except (OSError, CheckpointError):
-        is_there = False
-    if is_there and not (os.path.isdir(named) and os.listdir(named)):
-        return access.on_filesystem(path)
-    log.warning(
-        "Checkpoints go to the local folder %s. For the filesystem, write %s.", named, access.on_filesystem(path)
-    )
+    if io.toggled and url:
+        return io.redirected(named)
+    if io.saver.access.has_remote_filesystem and _WAS_UNNAMED not in vars(callback):
+        _check_is_meant_locally(io, named)
     return None
+
+
+def _check_is_meant_locally(io: PluginBase, folder: str) -> None:
+    """ModelCheckpoint makes `dirpath` absolute, so `bucket/run` arrives as a folder in the working directory."""
+    if not urls.is_inside(folder, here := os.path.realpath(".")):
+        return
+    cure = f"For the filesystem, write dirpath={io.saver.access.on_filesystem(urls.relative(folder, here))!r}."
+    if not os.path.isdir(folder):
+        raise SettingsError(
+            f"ModelCheckpoint's dirpath may mean the local folder {folder}, or a path on the plugin's filesystem. "
+            f"{cure} For the local disk, have the script make that folder first."
+        )
+    log.warning("Checkpoints go to the local folder %s. %s", folder, redact(cure))

@@ -1,6 +1,5 @@
 """Mixed into each ModelCheckpoint of a Trainer that has the plugin."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,11 +15,11 @@ from lightning_async_ckpt.storage import urls
 
 from ..checkpoint_io import PluginBase, plugin_of, run_of
 from ..classes import Mixin, implements, is_a, is_library
-from ..reports import refer_to_checkpoints
-from . import readers
+from . import local_files, readers
 from .best_files import BestFiles
 from .destination import destination
 from .last import author_of, depth_of, last_files
+from .loggers import notify_on_commit
 
 _NOTES = "async_ckpt"  # in the callback's state, where stock Lightning ignores it
 _LEFT_OUT = ("_last_global_step_saved", "_defer_save_until_validation")  # of that state
@@ -38,6 +37,10 @@ class ModelCheckpointMixin(Mixin):
     save_last: Any
     monitor: str | None
     mode: str
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        readers.mark_methods(cls)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         io = plugin_of(trainer)
@@ -170,16 +173,16 @@ class ModelCheckpointMixin(Mixin):
             )
             for logger in listeners:
                 stack.enter_context(shadowed(logger, after_save_checkpoint=lambda callback: None))
-            self.stock._save_checkpoint(trainer, filepath)
+            readers.with_reads(self.stock._save_checkpoint, waiting=True)(trainer, filepath)  # the script's hooks
         if listeners and trainer.is_global_zero:
-            _notify_on_commit(run, tickets[-1] if tickets else None, self, listeners)
+            notify_on_commit(run, tickets[-1] if tickets else None, self, listeners)
         if self._best_files and filepath in self.best_k_models:
             self._best_files.note_save(url, tickets + self._save_copy(trainer, self._best_files.copy_of(url), author))
 
     def _save_copy(self, trainer: Any, url: str | None, author: str) -> list[Ticket]:
         with self._plugin.saving(overlap=True, author=author) as tickets:
             if url:
-                trainer.save_checkpoint(url, vars(self)["save_weights_only"])
+                readers.with_reads(trainer.save_checkpoint, waiting=True)(url, vars(self)["save_weights_only"])
         return tickets
 
     def _overlaps(self, io: PluginBase, trainer: Any, url: str) -> bool:
@@ -189,8 +192,8 @@ class ModelCheckpointMixin(Mixin):
             return False
         if urls.scheme(url):
             return True
-        readers.make_opens_wait(io.saver, url)
-        return not readers.runs_code_between_steps(trainer)
+        local_files.make_opens_wait(io.saver, url)
+        return not local_files.runs_code_between_steps(trainer)
 
     def _save_last_checkpoint(self, trainer: Any, *arguments: Any) -> None:
         self.stock._save_last_checkpoint(trainer, *arguments)
@@ -243,22 +246,3 @@ def _is_stock(callback: Any) -> bool:
 def saving_changes_nothing(trainer: Any) -> bool:
     others = (callback for callback in trainer.callbacks if not getattr(callback, "only_adds_to_checkpoints", False))
     return not any(implements(thing, "on_save_checkpoint") for thing in (trainer.lightning_module, *others))
-
-
-def _notify_on_commit(run: TrainingRun, ticket: Ticket | None, callback: Any, loggers: list[Any]) -> None:
-    as_it_was, operations = copy.copy(callback), run.saver.operations
-    as_it_was.best_k_models = dict(callback.best_k_models)
-    hold = operations.ledger.hold()  # a logger may upload any file that the callback knows now
-
-    def notify(ended: Ticket | None) -> None:
-        try:
-            for logger in loggers if ended is None or ended.state == "committed" else ():
-                logger.after_save_checkpoint(as_it_was)
-                refer_to_checkpoints(logger, as_it_was)
-        finally:
-            operations.release(hold)
-
-    if ticket and ticket in run.saver.operations.tickets:
-        ticket.callbacks.append(notify)
-    else:
-        notify(ticket)

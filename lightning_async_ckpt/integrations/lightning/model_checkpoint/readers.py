@@ -1,23 +1,22 @@
-"""A script that reads its own checkpoints sees what it would see with stock Lightning."""
+"""Reading `best_model_path`, or another of ModelCheckpoint's paths, waits until the file there is committed.
 
-import os
-import sys
-import threading
-import weakref
+The one exception is ModelCheckpoint's own code, which keeps its books while files upload. So each of its methods turns
+the waiting off, and it is turned on again wherever they call the script's code.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
-from lightning_async_ckpt.core.saver import Saver
-from lightning_async_ckpt.storage import urls
+from ..classes import is_library
 
-from ..classes import is_a, is_library, script_overrides
-
-_FILE_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.link"))
-_watched: "weakref.WeakKeyDictionary[Saver, int]" = weakref.WeakKeyDictionary()  # and its training thread
-_is_listening = False
+_reads_wait = ContextVar("reads_wait", default=True)
 
 
 class AwaitedPaths:
-    """An attribute of ModelCheckpoint. The script gets its paths once what is pending there is committed."""
+    """An attribute of ModelCheckpoint that holds a path, or a dict of them."""
 
     def __init__(self, only_under_the_variable: bool = False) -> None:
         self._only_under_the_variable = only_under_the_variable
@@ -32,40 +31,33 @@ class AwaitedPaths:
         if callback is None:
             return self
         value, io = vars(callback)[self._name], vars(callback).get("_plugin")
-        is_pending = value and io and io.saver.pending() and (io.toggled or not self._only_under_the_variable)
-        if is_pending and not is_library(sys._getframe(1).f_globals.get("__name__", "")):
+        may_wait = value and io and _reads_wait.get() and io.saver.pending()
+        if may_wait and (io.toggled or not self._only_under_the_variable):
             for path in value if isinstance(value, dict) else [value]:
                 io.saver.operations.await_path(io.saver.access.locate(path))
         return value
 
 
-def runs_code_between_steps(trainer: Any) -> bool:
-    """Such code may look for a local file in ways that no hook can see."""
-    if any(not is_library(type(cb).__module__) or is_a(cb, "LambdaCallback") for cb in trainer.callbacks):
-        return True
-    module = trainer.lightning_module
-    hooks = (
-        name for name in dir(type(module)) if name.startswith(("on_train", "on_validation", "on_before", "on_after"))
-    )
-    return any(script_overrides(module, name) for name in hooks)
+def with_reads(function: Callable[..., Any], *, waiting: bool) -> Callable[..., Any]:
+    """`function`, during which reading a path waits, or does not."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        token = _reads_wait.set(waiting)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _reads_wait.reset(token)
+
+    vars(call)["reads_wait"] = waiting
+    return call
 
 
-def make_opens_wait(saver: Saver, path: str) -> None:
-    """On this thread, opening a local file or listing its folder waits for a pending save of it."""
-    global _is_listening
-    os.makedirs(os.path.dirname(path), exist_ok=True)  # or a listing would not even be tried
-    _watched[saver] = threading.get_ident()
-    if not _is_listening:
-        _is_listening = True
-        sys.addaudithook(_on_audit_event)
-
-
-def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _FILE_EVENTS or not isinstance(arguments[0], str | bytes | os.PathLike):
-        return
-    for saver, thread in list(_watched.items()):
-        if thread == threading.get_ident() and (pending := saver.pending()):
-            path = os.path.realpath(os.fsdecode(arguments[0]))
-            for url in {ticket.url for ticket in pending}:
-                if urls.is_within(path, url) or path == urls.parent(url):
-                    saver.operations.await_path(url)
+def mark_methods(kind: type) -> None:
+    """Of a ModelCheckpoint class: reads wait in the script's methods, and not in Lightning's or ours."""
+    for name in dir(kind):
+        method = inspect.getattr_static(kind, name)
+        if not inspect.isfunction(method) or name.startswith("__") or hasattr(method, "reads_wait"):
+            continue
+        if not method.__qualname__.startswith("Callback."):  # an empty hook must not look like an override
+            setattr(kind, name, with_reads(method, waiting=not is_library(method.__module__)))
