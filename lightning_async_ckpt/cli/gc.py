@@ -9,7 +9,7 @@ from ..lineage.listing import set_aside
 from ..tiers import leftovers as tier_garbage
 from ..tiers.local import LocalTier
 from .output import Result, table
-from .target import open_store, open_target
+from .target import open_store, open_target, require_something
 
 
 def run(arguments: Namespace) -> Result:
@@ -20,8 +20,10 @@ def run(arguments: Namespace) -> Result:
         for item in found if arguments.delete else ():
             tier.evict(item.url)
     else:
-        found = garbage.find(store, url, arguments.older_than, time.time())
-        kept = list(set_aside(store, url))
+        if not (files := store.walk(url)):
+            require_something(store, url)
+        found = garbage.find(store, url, arguments.older_than, time.time(), files)
+        kept = list(set_aside(store, files))
         if arguments.delete:
             garbage.delete(store, found)
     entries = [{"url": item.url, "reason": item.reason, "size": None if item.upload else item.size} for item in found]

@@ -1,18 +1,16 @@
 """`ls`."""
 
-import os
 import time
 from argparse import Namespace
 from typing import Any
 
 from .._util.units import format_duration, format_size
-from ..errors import NotFoundError
 from ..format import catalog, styles
 from ..storage import urls
 from ..tiers.entry import Spilled
 from ..tiers.local import LocalTier
 from .output import Result, table
-from .target import open_target
+from .target import open_target, require_something
 
 
 def describe(found: catalog.Checkpoint) -> dict[str, Any]:
@@ -49,8 +47,8 @@ def run(arguments: Namespace) -> Result:
         entries = [_describe_in_tier(entry) for entry in tier.entries()]
     else:
         entries = [describe(found) for found in sorted(catalog.find_all(store, url), key=lambda f: (f.taken, f.url))]
-    if not (entries or store.stat(url) or store.children(url) or os.path.isdir(url) or urls.is_bucket(url)):
-        raise NotFoundError(f"There is nothing at {url}. Check the path.")
+    if not entries:
+        require_something(store, url)
     now = time.time()
     rows = [
         (e["step"], format_size(e["size"]), format_duration(now - e["taken"]), e["kind"], e["state"], title(e))

@@ -1,5 +1,9 @@
 """The store that a command works on."""
 
+import os
+
+from ..errors import NotFoundError
+from ..storage import urls
 from ..storage.access import Access
 from ..storage.base import Store
 from ..storage.retry import Retry
@@ -13,6 +17,12 @@ def open_target(place: str) -> tuple[Store, str]:
     store = access.store(url)
     store.with_retry(Retry(_PATIENCE)).children(url)
     return store, url
+
+
+def require_something(store: Store, url: str) -> None:
+    """A mistyped path must not pass for a tidy one."""
+    if not (store.stat(url) or store.children(url) or os.path.isdir(url) or urls.is_bucket(url)):
+        raise NotFoundError(f"There is nothing at {url}. Check the path.")
 
 
 def open_store(url: str) -> Store:

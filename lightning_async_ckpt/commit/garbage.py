@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from ..errors import CorruptCheckpointError, NotFoundError
-from ..format import styles
+from ..format import catalog, styles
 from ..format.directory import read_directory
 from ..format.manifest import MANIFEST, Manifest
 from ..storage import heartbeat, urls
@@ -25,9 +25,13 @@ class Leftover:
     upload: Unfinished | None = None
 
 
-def find(store: Store, folder: str, age: float, now: float) -> list[Leftover]:
-    """In an order that is safe to delete in: what proves that a leftover is ours comes after it."""
-    return list(_Search(store, folder, now - max(age, LEAST_AGE), now).leftovers())
+def find(store: Store, folder: str, age: float, now: float, files: list[Entry] | None = None) -> list[Leftover]:
+    """In an order that is safe to delete in: what proves that a leftover is ours comes after it.
+
+    `files` is `store.walk(folder)`, if the caller has it.
+    """
+    files = store.walk(folder) if files is None else files
+    return list(_Search(store, folder, files, now - max(age, LEAST_AGE), now).leftovers())
 
 
 def delete(store: Store, leftovers: list[Leftover]) -> None:
@@ -44,9 +48,8 @@ _UNCOMMITTED, _REPLACED, _NOTES = _SHARDED = "shard of a failed save", "shard of
 
 
 class _Search:
-    def __init__(self, store: Store, folder: str, cutoff: float, now: float) -> None:
-        self._store, self._folder, self._cutoff, self._now = store, folder, cutoff, now
-        self._files = store.walk(folder)
+    def __init__(self, store: Store, folder: str, files: list[Entry], cutoff: float, now: float) -> None:
+        self._store, self._folder, self._files, self._cutoff, self._now = store, folder, files, cutoff, now
         markers = [file for file in self._files if heartbeat.is_marker(file.url)]
         self._targets = {marker: heartbeat.read_targets(store, marker.url) for marker in markers}
         live = [marker for marker in markers if not self._is_old(marker)]
@@ -83,13 +86,15 @@ class _Search:
             folder = urls.parent(file.url)
             if f"/{urls.BOOKKEEPING}/" in file.url:
                 roots.add(file.url.rpartition(f"/{urls.BOOKKEEPING}/")[0])
+            elif urls.name(file.url) == styles.FOLDER.pointer:
+                roots.add(folder)
             elif urls.name(file.url) == MANIFEST or styles.tag_of(folder) != folder:
                 roots.add(urls.parent(folder))
         # Where the search starts inside a checkpoint, it has not seen whether a save is running there.
         roots = {root for root in roots if urls.is_inside(root + "/", self._folder)}
         files: dict[str, list[Entry]] = defaultdict(list)
         for file in self._files:
-            root = urls.parent(urls.parent(file.url))
+            root = urls.parent(file.url)
             while root not in roots and urls.is_inside(root, self._folder) and root != "/":
                 root = urls.parent(root)
             if root in roots and not urls.is_temporary(file.url):
@@ -108,15 +113,40 @@ class _Search:
         return False
 
     def _of_sharded(self, root: str, files: list[Entry]) -> Iterator[tuple[Entry, str]]:
-        folders: dict[str, list[Entry]] = defaultdict(list)
+        folders: dict[str, list[Entry]] = defaultdict(list)  # the files directly in `root` are under ""
         for file in files:
-            folders[urls.relative(file.url, root).partition("/")[0]].append(file)
-        notes = folders.pop(urls.BOOKKEEPING, [])
+            name, is_below, _ = urls.relative(file.url, root).partition("/")
+            folders[name if is_below else ""].append(file)
+        notes, direct = folders.pop(urls.BOOKKEEPING, []), folders.pop("", [])
+        staged = [name for name in folders if styles.tag_of(name) == styles.FOLDER_TAG != name]
+        marks = {urls.join(root, styles.FOLDER.pointer), styles.claim_on(root, styles.FOLDER_TAG)}
         try:
-            current = {style.current_folder(self._store, root) for style in styles.STYLES.values()}
-            manifests = {name: Manifest.read(self._store, urls.join(root, name)) for name in folders}
+            if staged or any(file.url in marks for file in files):
+                found = list(self._of_stock_files(root, folders, staged, direct, notes))
+            else:
+                found = list(self._of_shards(root, folders, notes))
         except CorruptCheckpointError:
             return  # which folder is the good one is then for a person to say
+        yield from found
+        yield from ((note, _NOTES) for note in notes)
+
+    def _of_stock_files(
+        self, root: str, folders: dict[str, list[Entry]], staged: list[str], direct: list[Entry], notes: list[Entry]
+    ) -> Iterator[tuple[Entry, str]]:
+        current = styles.FOLDER.current_folder(self._store, root)
+        yield from ((file, _UNCOMMITTED) for name in staged if name != current for file in folders[name])
+        if current is None and catalog.was_begun_in_place(self._store, root, notes):
+            markers = [file for file in direct if heartbeat.is_marker(file.url)]
+            rest = [file for name in folders.keys() - staged for file in folders[name]]
+            rest += [file for file in direct if file not in markers]
+            # The folder was empty when that save began. If anything was written after its end, another program's is.
+            ended = max(file.modified for file in (*notes, *markers)) + 2 * heartbeat.PERIOD
+            if all(file.modified <= ended for file in rest):
+                yield from ((file, _UNCOMMITTED) for file in rest)
+
+    def _of_shards(self, root: str, folders: dict[str, list[Entry]], notes: list[Entry]) -> Iterator[tuple[Entry, str]]:
+        current = {style.current_folder(self._store, root) for style in styles.STYLES.values()}
+        manifests = {name: Manifest.read(self._store, urls.join(root, name)) for name in folders}
         in_use = [manifest for name, manifest in manifests.items() if manifest and name in current]
         unsettled = {urls.name(urls.parent(note.url)) for note in notes}
         for name in sorted(folders.keys() - current):
@@ -130,7 +160,6 @@ class _Search:
                 save_id = self._save_id(file, name)
                 if save_id and (is_dead or save_id in unsettled):
                     yield file, _UNCOMMITTED
-        yield from ((note, _NOTES) for note in notes)
 
     def _save_id(self, file: Entry, folder_name: str) -> str | None:
         """The sharded save that wrote `file`, if one did."""

@@ -21,7 +21,7 @@ def publish(
     store: Store, url: str, folder_name: str, manifest: Manifest, root_files: Mapping[str, bytes], pointer: bytes | None
 ) -> str | None:
     """Commit `folder_name`, whose files are all stored. Returns the folder that was current until now."""
-    folder, style = urls.join(url, folder_name), STYLES[manifest.style]
+    folder, style = urls.descend(url, folder_name), STYLES[manifest.style]
     if not manifest.files:
         raise StoreError(f"no rank gave it a file, and an empty checkpoint must not replace {url}.")
     previous = None
@@ -29,7 +29,7 @@ def publish(
         previous = style.current_folder(store, url)
     store.put(urls.join(folder, MANIFEST), manifest.encode())
     for name, data in root_files.items():
-        store.put(urls.join(url, name), data)
+        store.put(urls.join(folder if style.in_place else url, name), data)
     _keep_tag_folder(store, url, folder_name, manifest)
     copies = sorted(manifest.files.keys() & style.beside_pointer)
     if previous is None:
@@ -79,21 +79,23 @@ def _move_pointer(store: Store, url: str, content: bytes, folder: str) -> None:
 
 
 def retire(store: Store, url: str, folder_name: str, manifest: Manifest, previous: str | None) -> None:
-    """Delete what the committed `folder_name` has replaced: earlier saves under the same tag."""
-    run = manifest.stamp.save_id.partition("-")[0]
+    """Delete what the committed `folder_name` has replaced: earlier saves under its tag, and itself once moved in."""
+    run, style = manifest.stamp.save_id.partition("-")[0], STYLES[manifest.style]
     _link_tag(store, url, folder_name, manifest)
-    entries, copies = store.children(url), manifest.files.keys() & STYLES[manifest.style].beside_pointer
+    entries, copies = store.children(url), manifest.files.keys() & style.beside_pointer
     # They are missing where an uploader has died just after it moved the pointer.
     _copy_beside_pointer(store, url, folder_name, sorted(copies - {urls.name(entry.url) for entry in entries}))
     for entry in entries:
         name = urls.name(entry.url)
         if not entry.is_folder:
-            if (previous == "" and not is_stamped(name)) or name in {copy + SET_ASIDE for copy in copies}:
+            is_stock_shard = previous == "" and not (style.in_place or is_stamped(name))
+            if is_stock_shard or name in {copy + SET_ASIDE for copy in copies}:
                 store.delete([entry.url])
             continue
-        is_rival = name != folder_name and tag_of(name) == manifest.tag and not store.is_link(entry.url)
+        if tag_of(name) != manifest.tag or store.is_link(entry.url) or (name == folder_name and not style.in_place):
+            continue
         # A folder that never was current may be another job's, about to be.
-        if is_rival and (name == previous or _is_earlier_save_of(store, entry.url, run, manifest.stamp.taken)):
+        if name in (previous, folder_name) or _is_earlier_save_of(store, entry.url, run, manifest.stamp.taken):
             store.delete([urls.join(entry.url, MANIFEST)])
             store.delete([file.url for file in store.walk(entry.url) if urls.name(file.url) != PLACEHOLDER])
             store.prune(entry.url)

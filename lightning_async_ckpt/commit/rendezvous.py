@@ -6,20 +6,21 @@ then deletes them: a receipt that vanishes means "committed". A file named `fail
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import CheckpointError, NotFiniteError, OvertakenError
+from ..errors import CheckpointError, CorruptCheckpointError, NotFiniteError, OvertakenError
 from ..format import styles
 from ..format.manifest import Manifest, Shard, StoredFile, files_from_json, files_to_json
 from ..format.stamp import Stamp
 from ..storage import urls
 from ..storage.base import Features, Store
 from ..storage.retry import Retry
-from . import pointer
+from . import in_place, pointer
 from .patience import Grace, Patience
 
 FAILED = "failed"
@@ -88,37 +89,54 @@ class Rendezvous:
         self.awaited: str | None = None  # whom it waits for just now
         self.total_size = 0  # once rank 0 has every receipt
         self._room = urls.join(url, urls.BOOKKEEPING, self._id)
-        self._claim = urls.join(url, urls.BOOKKEEPING, f"claim-{shard.tag}")
+        self._claim = styles.claim_on(url, shard.tag)
         self._receipt = urls.join(self._room, f"{RECEIPT}{shard.rank}")
         self._failure = urls.join(self._room, FAILED)
         self._follower_pause = 1 + shard.world_size / 256
         self._may_commit = False  # whether a commit could still happen without this rank
         self._all_have_heard_at = 0.0
+        self._is_in_place = False
 
     def choose_folder(self) -> str:
-        """The tag itself if nothing has used it, or else a fresh name. Every rank gets the same answer."""
-        store, tag, save_id = self._store, self._shard.tag, self._id
-        fresh = styles.fresh_folder(tag, save_id)
-        if not self._style.has_tags or not self._features.exclusive_create:
+        """The plain place if nothing has used it, or else a fresh name. Every rank gets the same answer.
+
+        The plain place is the tag, or "" where the files lie in place.
+        """
+        store, style, save_id = self._store, self._style, self._id
+        plain, fresh = styles.HERE if style.in_place else self._shard.tag, styles.fresh_folder(self._shard.tag, save_id)
+        if not ((style.has_tags or style.in_place) and self._features.exclusive_create):
             return fresh
-        decision = urls.join(self._room, "folder")
+        decision, place = urls.join(self._room, styles.DECISION), "" if style.in_place else plain
         if (chosen := store.get(decision)) is None:
             # The claim shuts out other jobs; the decision, written once, binds this job's ranks.
             store.create(self._claim, save_id.encode())
-            free = store.get(self._claim) == save_id.encode() and not store.children(urls.join(self._url, tag))
-            store.create(decision, (tag if free else fresh).encode())
+            free = store.get(self._claim) == save_id.encode() and all(
+                urls.name(entry.url).startswith(urls.BOOKKEEPING)
+                for entry in store.children(urls.descend(self._url, place))
+            )
+            store.create(decision, (plain if free else fresh).encode())
             chosen = store.get(decision)
-        return tag if chosen == tag.encode() else fresh
+        folder = place if chosen == plain.encode() else fresh
+        self._is_in_place = not folder
+        return folder
+
+    def check_claim(self) -> None:
+        """Before each file becomes visible: in place, it must not replace that of a save which has committed since."""
+        if self._is_in_place:
+            in_place.require_claim(self._store, self._url, self._id)
 
     def hand_in(self, receipt: Receipt) -> None:
         if self._shard.rank:
             self._may_commit = True
-            if not self._is_published(receipt):  # it is, where a restarted uploader repeats this step
+            if not self._published(receipt):  # it is, where a restarted uploader repeats this step
                 self._store.put(self._receipt, receipt.encode())
 
-    def _is_published(self, receipt: Receipt) -> bool:
-        manifest = Manifest.read(self._store, urls.join(self._url, receipt.folder))
-        return manifest is not None and manifest.stamp.save_id == self._stamp.save_id
+    def _published(self, receipt: Receipt) -> Manifest | None:
+        manifest = Manifest.read(self._store, urls.descend(self._url, receipt.folder))
+        if manifest is None and receipt.folder and self._style.in_place:  # it may have been moved in
+            with suppress(CorruptCheckpointError):
+                manifest = Manifest.read(self._store, self._url)
+        return manifest if manifest and manifest.stamp.save_id == self._stamp.save_id else None
 
     def settle(self, receipt: Receipt, grace: Grace = lambda: None, turn: Turn = lambda: nullcontext(True)) -> None:
         """Return once the save is committed, or its path has gone to a newer one."""
@@ -129,32 +147,42 @@ class Rendezvous:
             self._lead(receipt, patience, turn)
 
     def _lead(self, own: Receipt, patience: Patience, turn: Turn) -> None:
-        store, shard = self._store, self._shard
-        folder = urls.join(self._url, own.folder)
-        manifest, content = Manifest.read(store, folder), None
-        resumed = manifest is not None and manifest.stamp.save_id == self._stamp.save_id
-        resumed = resumed and (not shard.move_pointer or self._style.current_folder(store, self._url) == own.folder)
+        store, shard, style, url = self._store, self._shard, self._style, self._url
+        folder, self._is_in_place = urls.descend(url, own.folder), not own.folder
+        manifest, content, small = self._published(own), None, shard.root_files
+        current = style.current_folder(store, url) if manifest and shard.move_pointer else own.folder
+        is_moved_in = bool(manifest and style.in_place and current == "" and self._published(replace(own, folder="")))
+        resumed = manifest is not None and (current == own.folder or is_moved_in)
         if not (manifest and resumed):
             receipts = self._collect(own, patience)
             self._check_agreement(receipts)
             files = {name: file for receipt in receipts for name, file in receipt.files.items()}
             manifest = Manifest(self._stamp, shard.style, shard.tag, shard.world_size, files)
             manifest.check_present(folder, store.walk(folder))
+            indexes = [receipt.index for receipt in receipts]
+            if style.in_place:
+                manifest = manifest.closed_by(small := style.last_files(small, indexes))
             if shard.move_pointer:
-                content = self._style.pointer_to(own.folder, [receipt.index for receipt in receipts])
+                content = style.pointer_to(own.folder, indexes)
         self.total_size = sum(file.size for file in manifest.files.values())
         with turn() as is_newest:
             previous = None
-            if not is_newest:
+            if not is_newest and own.folder:
                 store.delete([urls.join(folder, name) for name in manifest.files])
                 store.prune(folder)
-            elif not resumed:
+            elif is_newest and not resumed:
+                self.check_claim()
+                if style.in_place and own.folder:
+                    in_place.take_claim(store, url, self._id)
                 self._may_commit = True
-                previous = pointer.publish(store, self._url, own.folder, manifest, shard.root_files, content)
+                previous = pointer.publish(store, url, own.folder, manifest, small, content)
+            if is_newest and style.in_place and own.folder and not is_moved_in:
+                self._may_commit = True
+                in_place.move_in(store, url, own.folder, manifest, self._id)
             self._clear_room()
             if is_newest and (shard.move_pointer or previous is None or styles.tag_of(previous) != shard.tag):
                 with suppress(CheckpointError):  # the save stands; `gc` finds what stays
-                    pointer.retire(store, self._url, own.folder, manifest, previous)
+                    pointer.retire(store, url, own.folder, manifest, previous)
 
     def _check_agreement(self, receipts: list[Receipt]) -> None:
         own = receipts[0]
@@ -165,6 +193,9 @@ class Rendezvous:
             )
         if any(receipt.folder != own.folder for receipt in receipts):
             raise CheckpointError("the ranks chose different folders. Do they all reach the same store?")
+        names = Counter(name for receipt in receipts for name in receipt.files) + Counter(list(self._shard.root_files))
+        if self._style.in_place and (twice := [name for name, count in names.items() if count > 1]):
+            raise CheckpointError(f"{twice[0]} was given twice. Each file must come from one rank.")
 
     def _collect(self, own: Receipt, patience: Patience) -> list[Receipt]:
         receipts = {0: own}
@@ -235,7 +266,8 @@ class Rendezvous:
                 store.put(self._failure, json.dumps(failure | {"kind": kind_of(error).__name__}).encode())
             self._all_have_heard_at = time.monotonic() + 2 * self._follower_pause + 1
             if not self._may_commit:
-                store.delete([self._receipt, *stored])
+                is_taken_over = self._is_in_place and not in_place.holds_claim(store, self._url, self._id)
+                store.delete([self._receipt, *(() if is_taken_over else stored)])
             return True
         return False
 

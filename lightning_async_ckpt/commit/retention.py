@@ -3,15 +3,16 @@
 import itertools
 import posixpath
 import uuid
+from contextlib import suppress
 
-from ..errors import CheckpointError, NotFoundError
+from ..errors import CheckpointError, CorruptCheckpointError, NotFoundError
 from ..format import catalog, styles
-from ..format.manifest import Manifest
+from ..format.manifest import MANIFEST, Manifest
 from ..storage import urls
 from ..storage.base import Store
 from ..storage.copying import copy_file
 from ..storage.heartbeat import Heartbeat
-from . import pointer
+from . import in_place, pointer
 from .rendezvous import FAILED
 
 
@@ -26,6 +27,11 @@ def remove(store: Store, url: str, last_save_id: str | None = None) -> None:
     # The pointer goes first, so that readers see the checkpoint whole or not at all.
     pointers = [file for file in files if urls.relative(file, url) in styles.POINTERS]
     store.delete(pointers)
+    if (manifest_url := urls.join(url, MANIFEST)) in files:  # which marks a folder of stock files as ours until the end
+        files.append(files.pop(files.index(manifest_url)))
+        with suppress(CorruptCheckpointError):
+            manifest = Manifest.read(store, url)
+            store.delete([urls.join(url, name) for name in (manifest.last if manifest else ())])
     links = [entry.url for entry in store.children(url) if entry.is_folder and store.is_link(entry.url)]
     store.delete([*links, *(file for file in files if file not in pointers)])
     store.prune(url)
@@ -64,7 +70,7 @@ def copy(store: Store, source: str, url: str) -> None:
         return
     for style in styles.STYLES.values():
         name = style.current_folder(store, source)
-        if name and (manifest := Manifest.read(store, urls.join(source, name))):
+        if name is not None and (manifest := Manifest.read(store, urls.descend(source, name))):
             _copy_sharded(store, source, name, manifest, url)
             return
     raise NotFoundError(f"Checkpoint file not found: {source}")
@@ -81,11 +87,17 @@ def _copy_files(store: Store, home: str, targets: dict[str, str]) -> None:
 
 
 def _copy_sharded(store: Store, source: str, name: str, manifest: Manifest, url: str) -> None:
-    target = styles.fresh_folder(manifest.tag, manifest.stamp.save_id) if name == manifest.tag else name
-    _copy_files(store, url, {urls.join(source, name, file): urls.join(url, target, file) for file in manifest.files})
-    scripts = [entry.url for entry in store.children(source) if entry.url.endswith(".py")]
+    style, save_id, folder = styles.STYLES[manifest.style], manifest.stamp.save_id, urls.descend(source, name)
+    target = styles.fresh_folder(manifest.tag, save_id) if name in (manifest.tag, "") else name
+    _copy_files(store, url, {urls.join(folder, file): urls.join(url, target, file) for file in manifest.files})
+    scripts = [] if style.in_place else [entry.url for entry in store.children(source) if entry.url.endswith(".py")]
     root_files = {urls.name(script): store.get(script) or b"" for script in scripts}
-    style = styles.STYLES[manifest.style]
     content = style.moved_pointer(style.read_pointer(store, source) or b"", target)
+    if style.in_place:
+        in_place.take_claim(store, url, save_id)
     previous = pointer.publish(store, url, target, manifest, root_files, content)
+    if style.in_place:
+        in_place.move_in(store, url, target, manifest, save_id)
+        store.delete([styles.claim_on(url, manifest.tag)])
+        store.prune(urls.join(url, urls.BOOKKEEPING))
     pointer.retire(store, url, target, manifest, previous)

@@ -42,12 +42,13 @@ def new_run_id() -> str:
 
 
 def _lay_out(name: str, captures: Sequence[Capture], stamp: Stamp, options: SaveOptions) -> messages.File:
-    archives = tuple(capture.archive(stamp.comment() if styles.is_stamped(name) else b"") for capture in captures)
+    comment = stamp.comment() if styles.is_stamped(name) else b""
+    layouts = tuple(capture.layout.stamped(comment) for capture in captures)
     if not options.must_be:
-        return messages.File(name, archives)
-    storages = [storage for capture in captures for _, storage in capture.records]
+        return messages.File(name, layouts)
+    storages = [storage for capture in captures for storage in capture.storages]
     spans = spans_in(storages, [*addresses_of(options.trained), *(span for c in captures for span in c.trained)])
-    return messages.File(name, archives, tuple(Numbers(i, *span, options.must_be != "finite") for i, span in spans))
+    return messages.File(name, layouts, tuple(Numbers(i, *span, options.must_be != "finite") for i, span in spans))
 
 
 class Operations:

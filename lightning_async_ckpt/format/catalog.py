@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Literal
@@ -59,19 +59,43 @@ def examine(store: Store, url: str) -> Checkpoint | None:
 
 def _examine_sharded(store: Store, url: str, listing: list[Entry]) -> Checkpoint | None:
     children = {urls.name(child.url): child for child in listing}
-    for style in styles.STYLES.values():
+    # A folder of stock files has its manifest before it gets the `latest` that may be among them.
+    is_unfinished = styles.FOLDER.pointer not in children and MANIFEST in children and _is_of_stock_files(store, url)
+    for style in () if is_unfinished else styles.STYLES.values():
         if (pointer := children.get(style.pointer)) and not pointer.is_folder:
             found = Checkpoint(url, style.name, "committed", 0, pointer.modified)
             try:
                 return examine_folder(store, found, style.current_folder(store, url) or "")
             except CorruptCheckpointError as error:
                 return replace(found, state="corrupt", problem=str(error))
-    if urls.BOOKKEEPING in children:
-        files = store.walk(url)
-        size, modified = sum(file.size for file in files), max((file.modified for file in files), default=0.0)
-        problem = f"{url} was never committed: its save is still running, or it failed."
-        return Checkpoint(url, "sharded", "uncommitted", size, modified, problem=problem)
-    return None
+    if not (is_unfinished or urls.BOOKKEEPING in children):
+        return None
+    files = store.walk(url)
+    if not is_unfinished and _is_stock_under_overwrite(store, url, files):
+        return None
+    size, modified = sum(file.size for file in files), max((file.modified for file in files), default=0.0)
+    problem = f"{url} was never committed: its save is still running, or it failed."
+    return Checkpoint(url, "sharded", "uncommitted", size, modified, problem=problem)
+
+
+def _is_of_stock_files(store: Store, url: str) -> bool:
+    with suppress(CorruptCheckpointError):
+        return bool((manifest := Manifest.read(store, url)) and manifest.style == styles.FOLDER.name)
+    return True
+
+
+def _is_stock_under_overwrite(store: Store, url: str, files: list[Entry]) -> bool:
+    """Another program's folder stays what it is until a save of ours, which writes in a subfolder, commits."""
+    is_claimed = any(file.url == styles.claim_on(url, styles.FOLDER_TAG) for file in files)
+    own = (urls.name(file.url) for file in files if urls.parent(file.url) == url)
+    has_files = any(not name.startswith(urls.BOOKKEEPING) for name in own)
+    return is_claimed and has_files and not was_begun_in_place(store, url, files)
+
+
+def was_begun_in_place(store: Store, url: str, files: list[Entry]) -> bool:
+    """Whether a save that has not committed found `url` empty, and began to write directly in it."""
+    notes = (file.url for file in files if urls.is_inside(file.url, urls.join(url, urls.BOOKKEEPING)))
+    return any(urls.name(note) == styles.DECISION and store.get(note) == styles.HERE.encode() for note in notes)
 
 
 def _examine_file(store: Store, entry: Entry) -> Checkpoint | None:
@@ -88,17 +112,29 @@ def _examine_file(store: Store, entry: Entry) -> Checkpoint | None:
 
 def examine_folder(store: Store, found: Checkpoint, name: str) -> Checkpoint:
     """Complete `found` from one of its folders. Raises CorruptCheckpointError."""
-    folder = urls.join(found.url, name) if name else found.url
+    folder = urls.descend(found.url, name)
     manifest = Manifest.read(store, folder)
     files = store.walk(folder)
     if manifest:
         manifest.check_present(folder, files)
-    elif styles.tag_of(name) != name:
+        if manifest.style == styles.FOLDER.name:  # whole checkpoints may lie in it too
+            files = [file for file in files if urls.relative(file.url, folder) in manifest.files]
+    elif styles.tag_of(name) != name or found.kind == styles.FOLDER.name:
         raise CorruptCheckpointError(f"{folder} has lost its manifest.")
     elif not any(file.url.endswith((".pt", ".distcp")) for file in files):
         raise CorruptCheckpointError(f"{folder}, which its pointer names, holds no checkpoint files.")
     size, stamp = sum(file.size for file in files), manifest.stamp if manifest else None
     return replace(found, size=size, stamp=stamp, folder=folder, manifest=manifest, files=files)
+
+
+def subfolder(found: Checkpoint, name: str, kind: str) -> Checkpoint:
+    """The shards in a folder of stock files, as a checkpoint of their own style."""
+    folder = urls.join(found.folder or found.url, name)
+    files = [file for file in found.files if urls.is_inside(file.url, folder)]
+    if not files:
+        raise NoCheckpointError(f"{found.url} has no {name}.")
+    size = sum(file.size for file in files)
+    return replace(found, url=folder, kind=kind, size=size, folder=folder, manifest=None, files=files)
 
 
 def extras_of(found: Checkpoint) -> str:
@@ -124,6 +160,10 @@ def find_all(store: Store, url: str, at_once: int = _AT_ONCE) -> Iterator[Checkp
     listing = store.children(url)
     if found := _examine_sharded(store, url, listing) if listing else examine(store, url):
         yield from _with_other_tags(store, found)
+        # A run's folder may hold the final model as well as the checkpoints.
+        for entry in listing if found.kind in (styles.FOLDER.name, "sharded") else ():
+            if entry.is_folder and store.stat(urls.join(entry.url, styles.FOLDER.pointer)):
+                yield from find_all(store, entry.url, at_once)
         return
 
     def below(entry: Entry) -> list[Checkpoint | None]:
@@ -178,6 +218,9 @@ def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:
         found = _examine_sharded(store, url, store.children(url))
         if found and found.has_tags:
             return found.require_whole()
+        home = found.require_whole().folder if found and found.kind == styles.FOLDER.name else None
+        if found and home and (name := styles.DEEPSPEED.current_folder(store, home)):
+            return subfolder(found, name, styles.DEEPSPEED.name)
         universal = store.get(urls.join(url, "latest_universal"), limit=4096)
         if universal and urls.is_safe_name(name := universal.decode(errors="replace").strip()):
             return examine_folder(store, unopened, name)
@@ -186,6 +229,6 @@ def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:
     names = [urls.name(entry.url) for entry in store.children(url) if entry.is_folder]
     ours = [name for name in names if tag in (name, styles.tag_of(name)) and Manifest.read(store, urls.join(url, name))]
     # A folder without a manifest is stock DeepSpeed's, unless a save of ours has claimed it.
-    if not ours and (tag not in names or store.stat(urls.join(url, urls.BOOKKEEPING, f"claim-{tag}"))):
+    if not ours and (tag not in names or store.stat(styles.claim_on(url, tag))):
         raise NoCheckpointError(f"There is no committed DeepSpeed checkpoint with the tag {tag!r} at {url}.")
     return max((examine_folder(store, unopened, name) for name in ours or [tag]), key=lambda found: found.taken)

@@ -5,6 +5,7 @@ the uploader of rank 0, which has no torch, spells out the pickle that torch wou
 """
 
 import pickle
+import posixpath
 from typing import Any, TypedDict
 
 _METADATA = "torch.distributed.checkpoint.metadata"
@@ -62,7 +63,7 @@ def build(folder: str, plans: list[list[Item]]) -> bytes:
         if index in places:  # replicas in different process groups do not know of each other
             continue
         by_key.setdefault(item["key"], []).append(item)
-        place = (f"{folder}/{item['file']}", item["offset"], item["length"])
+        place = (posixpath.join(folder, item["file"]), item["offset"], item["length"])
         places[index] = _call("torch.distributed.checkpoint.filesystem", "_StorageInfo", *place)
     entries = {key: _describe(items) for key, items in by_key.items()}
     paths = {key: tuple(items[0]["path"]) for key, items in by_key.items()}

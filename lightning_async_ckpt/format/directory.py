@@ -9,7 +9,7 @@ from itertools import pairwise
 from .._util.units import MIB
 from ..errors import CorruptCheckpointError
 from ..storage.base import Reader
-from .archive import ALIGNMENT
+from .files.torch_zip import ALIGNMENT
 from .stamp import Stamp
 
 _TAIL = 256 << 10

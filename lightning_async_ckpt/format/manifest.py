@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from zlib_ng.zlib_ng import crc32
 
 from ..errors import CorruptCheckpointError
 from ..storage import urls
@@ -54,10 +56,16 @@ class Manifest:
     tag: str  # the folder name that was asked for
     world_size: int
     files: dict[str, StoredFile]  # by name, relative to the manifest
+    last: tuple[str, ...] = ()  # of those: written last and deleted first, since stock readers cannot do without them
+
+    def closed_by(self, last_files: Mapping[str, bytes]) -> "Manifest":
+        stored = {name: StoredFile(len(data), crc32(data)) for name, data in last_files.items()}
+        return replace(self, files=self.files | stored, last=tuple(last_files))
 
     def encode(self) -> bytes:
         fields = {"style": self.style, "tag": self.tag, "world_size": self.world_size}
-        return json.dumps(self.stamp.fields() | fields | {"files": files_to_json(self.files)}, indent=1).encode()
+        files = {"files": files_to_json(self.files)} | ({"last": self.last} if self.last else {})
+        return json.dumps(self.stamp.fields() | fields | files, indent=1).encode()
 
     @classmethod
     def decode(cls, data: bytes, url: str) -> "Manifest":
@@ -70,7 +78,10 @@ class Manifest:
                 raise ValueError("bad style or tag")
             if type(world_size) is not int or world_size < 1:
                 raise ValueError("bad world size")
-            return cls(stamp, style, tag, world_size, files_from_json(fields["files"]))
+            files, last = files_from_json(fields["files"]), tuple(fields.get("last", ()))
+            if not files.keys() >= set(last):
+                raise ValueError("a last file is not among its files")
+            return cls(stamp, style, tag, world_size, files, last)
         except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CorruptCheckpointError(f"{url} is not a valid manifest: {cause}.") from None

@@ -1,10 +1,10 @@
 """Check whole files against their checksums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 from ..errors import CorruptCheckpointError
-from ..storage.base import Store
+from ..storage.base import Reader, Store
 from .directory import is_legacy_pickle, read_directory
 from .manifest import StoredFile
 from .ranges import read_checked, read_records
@@ -28,9 +28,14 @@ def verify_bytes(
     store: Store, url: str, expected: StoredFile, concurrency: int, on_progress: Progress = lambda size: None
 ) -> None:
     """Raises CorruptCheckpointError."""
-    problem = f"{url} is corrupt: it does not match its recorded checksum."
     with closing(store.open(url)) as reader:
-        if reader.size != expected.size:
-            raise CorruptCheckpointError(problem)
-        for piece in read_checked(reader, 0, reader.size, expected.crc32, concurrency, problem):
+        for piece in checked_pieces(reader, expected, concurrency):
             on_progress(len(piece))
+
+
+def checked_pieces(reader: Reader, expected: StoredFile, concurrency: int) -> Iterator[bytes]:
+    """A whole file. Raises CorruptCheckpointError, at the latest after its last piece."""
+    problem = f"{reader.url} is corrupt: it does not match its recorded checksum."
+    if reader.size != expected.size:
+        raise CorruptCheckpointError(problem)
+    return read_checked(reader, 0, reader.size, expected.crc32, concurrency, problem)

@@ -9,7 +9,7 @@ from ..errors import CorruptCheckpointError
 from ..format import catalog
 from ..format.directory import read_directory
 from ..storage import urls
-from ..storage.base import Store
+from ..storage.base import Entry, Store
 from . import attempts
 from .line import Line, Saved
 from .record import Record
@@ -34,9 +34,9 @@ def saved_in(store: Store, folder: str, record: Record) -> list[Saved]:
         return list(filter(None, pool.map(examine, names)))
 
 
-def set_aside(store: Store, root: str) -> Iterator[tuple[str, str]]:
-    """Why retention leaves a checkpoint alone, and its URL, for each run in or below `root`."""
-    records = {urls.parent(entry.url) for entry in store.walk(root)}
+def set_aside(store: Store, files: list[Entry]) -> Iterator[tuple[str, str]]:
+    """Why retention leaves a checkpoint alone, and its URL, for each run that has a record among `files`."""
+    records = {urls.parent(entry.url) for entry in files}
     for folder in sorted(urls.parent(url) for url in records if urls.name(url) == attempts.FOLDER):
         record = attempts.newest(store, folder)
         line = Line(record, saved_in(store, folder, record))

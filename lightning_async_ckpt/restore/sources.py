@@ -7,7 +7,6 @@ from typing import Protocol, TypeVar
 
 from .._util.reporting import log
 from ..errors import CheckpointError
-from ..storage import urls
 from ..storage.base import Reader, Store
 
 T = TypeVar("T")
@@ -16,8 +15,8 @@ T = TypeVar("T")
 class Source(Protocol):
     """Somewhere nearer than the store, such as the node's tier."""
 
-    def copies(self, save_id: str, name: str) -> Iterable[tuple[Store, str]]:
-        """The files that may equal the stored file `name` of that save."""
+    def copies(self, save_id: str, url: str) -> Iterable[tuple[Store, str]]:
+        """The files that may equal the stored file `url` of that save."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +27,7 @@ class Sources:
 
     def read(self, stored: Reader, save_id: str | None, action: Callable[[Reader], T]) -> T:
         """Run `action`, which must check what it reads, on each copy of `stored` until one serves."""
-        name = urls.name(stored.url)
-        for store, url in (copy for source in self.nearer if save_id for copy in source.copies(save_id, name)):
+        for store, url in (copy for source in self.nearer if save_id for copy in source.copies(save_id, stored.url)):
             try:
                 with closing(store.open(url)) as copy:
                     result = action(copy)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..errors import CheckpointError
+
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     to_local = getattr(tensor, "to_local", None)
@@ -20,6 +22,14 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     # The layout first: a tensor that is guarded for an earlier save then passes the fence, and gets its type back.
     plain = tensor.layout is torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_inference()
+
+
+def own_bytes(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """Of a contiguous tensor, without the rest of the flat buffer that it may be a view of, and without a copy."""
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+    if start + tensor.nbytes > storage.nbytes() and tensor.nbytes:
+        raise CheckpointError("A tensor's memory has been freed, as FSDP does between uses. Gather it before the save.")
+    return storage if tensor.nbytes == storage.nbytes() else storage[start : start + tensor.nbytes]  # type: ignore[no-any-return]
 
 
 class Regions:

@@ -1,11 +1,10 @@
 """Cut files into parts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32_combine
 
 from .._util.units import MIB
-from .base import Part
 
 SMALLEST_PART = 5 * MIB
 MOST_PARTS = 10_000
@@ -32,9 +31,3 @@ def combine_crcs(parts: Iterable[tuple[int, int]]) -> int:
     for crc, size in parts:
         total = crc32_combine(total, crc, size)
     return total
-
-
-def cut_bytes(data: memoryview, part_size: int) -> Iterator[Part]:
-    for number, offset in enumerate(range(0, len(data), part_size), start=1):
-        view = data[offset : offset + part_size]
-        yield Part(number, offset, len(view), crc32(view), [view])

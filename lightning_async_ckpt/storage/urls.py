@@ -39,6 +39,11 @@ def join(url: str, *names: str) -> str:
     return "/".join((url.removesuffix("/"), *names))
 
 
+def descend(url: str, name: str) -> str:
+    """Like `join`, but an empty name stands for `url` itself."""
+    return join(url, name) if name else url
+
+
 def is_inside(url: str, folder: str) -> bool:
     return url.startswith(join(folder, ""))
 

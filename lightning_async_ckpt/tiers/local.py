@@ -105,10 +105,12 @@ class LocalTier:
         """This node's saves that still need uploading and that no process is working on."""
         return [e for e in self.entries() if not (e.is_copy or e.is_rolling or e.is_uploaded() or e.is_in_use())]
 
-    def copies(self, save_id: str, name: str) -> list[tuple[Store, str]]:
-        """The local files that may equal the stored file `name` of that save."""
+    def copies(self, save_id: str, url: str) -> list[tuple[Store, str]]:
+        """The local files that may equal the stored file `url` of that save."""
         entries = [entry for entry in self.entries() if entry.stamp.save_id == save_id]
-        return [(LocalStore(), entry.path(own)) for entry in entries for own in entry.files if own in ("", name)]
+        names = [name for entry in entries for name in entry.files if not name or url.endswith(f"/{name}")]
+        name = max(names, key=len, default=None)  # `a.pt` and `sub/a.pt` may both be there
+        return [(LocalStore(), entry.path(name)) for entry in entries if name is not None and name in entry.files]
 
 
 def _is_own(folder: str) -> bool:

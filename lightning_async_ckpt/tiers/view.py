@@ -36,9 +36,11 @@ class TierView:
         if shard:
             entries, style = [copies[0].entry for copies in parts], STYLES[shard.style]
             files = {name: file for entry in entries for name, file in entry.files.items()}
-            small = {urls.join(folder, MANIFEST): Manifest(stamp, shard.style, shard.tag, len(parts), files).encode()}
+            indexes = [entry.shard and entry.shard.index for entry in entries]
+            last = style.last_files(shard.root_files, indexes)
+            manifest = Manifest(stamp, shard.style, shard.tag, len(parts), files).closed_by(last)
+            small = {urls.join(folder, name): data for name, data in (last | {MANIFEST: manifest.encode()}).items()}
             if shard.move_pointer:
-                indexes = [entry.shard and entry.shard.index for entry in entries]
                 small[urls.join(url, style.pointer)] = style.pointer_to(urls.name(folder), indexes)
             for path, data in small.items():
                 show(path, len(data), partial(MemoryReader, data=memoryview(data)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import NotFiniteError
-from ..format.cutting import ReadRecord
+from ..format.files.cutting import ReadRecord
 
 # The bytes of one number, and the bits of its positive infinity. Every larger magnitude is a NaN.
 FLOATS = {

@@ -210,11 +210,13 @@ class SaveJob:
         assert save.shard
         if self._receipt is None:
             folder = rendezvous.choose_folder()
-            targets = self._prepare(store, features, save.url, lambda name: urls.join(save.url, folder, name))
+            home = urls.descend(save.url, folder)
+            targets = self._prepare(store, features, save.url, lambda name: urls.join(home, name))
             files = {}
             for url, transfer in zip(targets, self._transfers, strict=True):
                 transfer.send()
-                files[urls.relative(url, urls.join(save.url, folder))] = transfer.commit()
+                rendezvous.check_claim()
+                files[urls.relative(url, home)] = transfer.commit()
                 self._stored.append(url)
             self._receipt = Receipt(folder, files, self._settings.commit_timeout, save.shard.index, save.stamp.step)
             self._context.emit(Released(save.op, self._spilled.folder if self._spilled else None, self._receipt))

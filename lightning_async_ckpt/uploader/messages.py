@@ -6,7 +6,7 @@ from typing import Any
 
 from ..commit.rendezvous import Receipt
 from ..errors import CheckpointError
-from ..format.archive import Archive
+from ..format.files.layout import Layout
 from ..format.manifest import Shard
 from ..format.stamp import Stamp
 from ..lineage.attempts import Claim
@@ -20,7 +20,7 @@ from .finite import Numbers
 @dataclass(frozen=True, slots=True)
 class File:
     name: str  # inside a sharded checkpoint's folder; empty for a single file
-    archives: tuple[Archive, ...]  # end to end: DCP puts many in one file
+    layouts: tuple[Layout, ...]  # end to end: DCP puts many in one file
     finite: tuple[Numbers, ...] = ()
 
 

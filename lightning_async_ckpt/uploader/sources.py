@@ -1,6 +1,7 @@
 """Where the uploader finds the bytes of a save."""
 
 import mmap
+import os
 import queue
 import threading
 from collections import deque
@@ -8,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..errors import CheckpointError
-from ..format.cutting import ReadRecord, cut_archives
+from ..format.files.cutting import ReadRecord, cut
+from ..format.files.layout import PlainBytes
 from ..storage.base import Part
-from ..storage.parts import cut_bytes
 from ..storage.retry import Retry
 from .finite import checking
 from .messages import Feed, File
@@ -37,7 +38,7 @@ def in_arena(files: Sequence[File], arena: memoryview, offsets: Sequence[int]) -
     contents, records = [], 0
     for file in files:
         contents.append(content(file, records))
-        records += sum(len(archive.records) for archive in file.archives)
+        records += sum(len(layout.records) for layout in file.layouts)
     return contents
 
 
@@ -49,20 +50,21 @@ def in_ring(files: Sequence[File], ring: "Ring") -> list[Content]:
 
 
 def _cut(file: File, read: ReadRecord, part_size: int) -> Iterator[Part]:
-    return cut_archives(file.archives, checking(read, file.finite), part_size)
+    return cut(file.layouts, checking(read, file.finite), part_size)
 
 
 def on_disk(name: str, path: str) -> Content:
     with open(path, "rb") as file:
-        return in_memory(name, memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+        data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if os.path.getsize(path) else b""
+    return in_memory(name, memoryview(data))
 
 
 def in_memory(name: str, data: memoryview) -> Content:
-    return Content(name, len(data), lambda part_size, retry: cut_bytes(data, part_size))
+    return in_arena([File(name, (PlainBytes((len(data),)),))], data, [0])[0]
 
 
 def _size(file: File) -> int:
-    return sum(archive.size() for archive in file.archives)
+    return sum(layout.size() for layout in file.layouts)
 
 
 class Ring:

@@ -24,7 +24,7 @@ from lightning_async_ckpt.format.manifest import Shard
 from lightning_async_ckpt.restore.files import download
 from lightning_async_ckpt.snapshot import devices
 from lightning_async_ckpt.snapshot.capture import Capture, RankFiles
-from lightning_async_ckpt.snapshot.ownership import Regions, local_part
+from lightning_async_ckpt.snapshot.ownership import Regions, local_part, own_bytes
 
 from .internals import example_metadata
 from .optimizer_state import allowing_stateless_parameters, is_optimizer_state, leave_out_unsaved
@@ -87,8 +87,7 @@ def _alone(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().contiguous()
     if tensor.nbytes == tensor.untyped_storage().nbytes():
         return tensor
-    start = tensor.storage_offset() * tensor.itemsize
-    return tensor.new_empty(0).set_(tensor.untyped_storage()[start : start + tensor.nbytes], 0, tensor.shape)  # type: ignore[call-overload]
+    return tensor.new_empty(0).set_(own_bytes(tensor), 0, tensor.shape)  # type: ignore[call-overload]
 
 
 class DcpFormat(ShardedFormat):
@@ -132,7 +131,7 @@ class DcpFormat(ShardedFormat):
         self, ranks: Ranks, state: Any = None, extras: Any = None, first_ranks_keys: Collection[str] = (), **_: Any
     ) -> RankFiles:
         """`first_ranks_keys` are rank 0's `unsharded_keys`, which no other rank need save."""
-        files, items = _plan(state, ranks.rank, first_ranks_keys if ranks.rank else ())
+        files, items = plan(state, ranks.rank, first_ranks_keys if ranks.rank else ())
         if ranks.rank == 0:
             files[styles.DCP_EXTRAS] = [Capture.of(extras)]
         return RankFiles(files, Shard(ranks.rank, ranks.count, styles.DCP.name, styles.DCP_TAG, index=items))
@@ -174,7 +173,8 @@ def _trained_paths(state: dict[str, Any], paths: Iterable[tuple[Any, ...]]) -> s
     }
 
 
-def _plan(state: dict[str, Any], rank: int, taken: Collection[str]) -> tuple[dict[str, list[Capture]], list[Item]]:
+def plan(state: dict[str, Any], rank: int, taken: Collection[str] = ()) -> tuple[dict[str, list[Capture]], list[Item]]:
+    """This rank's files, and its share of their metadata. Another rank saves the unsharded keys in `taken`."""
     planner = _planner(state)
     name, captures, items, offset = f"__{rank}_0.distcp", [], [], 0
     trained = _trained_paths(state, planner.mappings.values())
@@ -189,7 +189,7 @@ def _plan(state: dict[str, Any], rank: int, taken: Collection[str]) -> tuple[dic
         value = _alone(value) if data else value
         is_trained = data and value.ndim and planner.mappings[key] in trained
         captures.append(Capture.of(value, trained=Regions([value]) if is_trained else None))
-        length = captures[-1].archive().size()
+        length = captures[-1].layout.size()
         items.append(
             Item(
                 key=key,

@@ -1,23 +1,23 @@
-"""Cut archives into parts, without putting them together first."""
+"""Cut files into parts, without putting them together first."""
 
 from collections.abc import Callable, Iterable, Iterator
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ..storage.base import Part
-from .archive import Archive
+from ...storage.base import Part
+from .layout import Layout
 
 ReadRecord = Callable[[int, int, int], memoryview]
 """Given a record's index, an offset in it and a limit, return at least one and at most that many of its bytes."""
 
 
-def cut_archives(archives: Iterable[Archive], read: ReadRecord, part_size: int) -> Iterator[Part]:
-    """The parts of `archives`, end to end. Data is read once, for the zip's CRC and the part's alike."""
+def cut(layouts: Iterable[Layout], read: ReadRecord, part_size: int) -> Iterator[Part]:
+    """The parts of `layouts`, end to end. Data is read once, for the record's CRC and the part's alike."""
     # R2 rejects uneven parts, so only the last one may be short.
     cutter = _Cutter(part_size)
     record = 0
-    for archive in archives:
-        walker = archive.walk()
+    for layout in layouts:
+        walker = layout.walk()
         for item in walker:
             if isinstance(item, int):
                 crc = done = 0
@@ -33,14 +33,14 @@ def cut_archives(archives: Iterable[Archive], read: ReadRecord, part_size: int) 
             while structure:
                 view, structure = structure[: cutter.room], structure[cutter.room :]
                 yield from cutter.add(view, crc32(view))
-    if cutter.views:
+    if cutter.views or not cutter.count:  # an empty file has one part
         yield cutter.cut()
 
 
 class _Cutter:
     def __init__(self, part_size: int) -> None:
         self._part_size = self.room = part_size
-        self._count = self._crc = 0
+        self.count = self._crc = 0
         self.views: list[memoryview] = []
 
     def add(self, view: memoryview, crc: int) -> tuple[Part, ...]:
@@ -50,6 +50,6 @@ class _Cutter:
         return () if self.room else (self.cut(),)
 
     def cut(self) -> Part:
-        part = Part(self._count + 1, self._count * self._part_size, self._part_size - self.room, self._crc, self.views)
-        self._count, self._crc, self.room, self.views = part.number, 0, self._part_size, []
+        part = Part(self.count + 1, self.count * self._part_size, self._part_size - self.room, self._crc, self.views)
+        self.count, self._crc, self.room, self.views = part.number, 0, self._part_size, []
         return part

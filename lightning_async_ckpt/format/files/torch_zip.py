@@ -5,8 +5,10 @@ is enough, and a file can be sent before all of its data has been copied.
 """
 
 import struct
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from .layout import Layout, Walk
 
 ALIGNMENT = 64
 _ROOT = "archive/"
@@ -19,24 +21,16 @@ _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 
 
 @dataclass(frozen=True, slots=True)
-class Archive:
+class TorchZip(Layout):
     """The records of one `torch.save` file, as (name, size), in file order."""
 
     records: tuple[tuple[str, int], ...]
     comment: bytes = b""
 
-    def size(self) -> int:
-        walker = self.walk()
-        total = 0
-        for item in walker:
-            if isinstance(item, int):
-                total += item + len(walker.send(0))  # type: ignore[arg-type]
-            else:
-                total += len(item)
-        return total
+    def stamped(self, comment: bytes) -> "TorchZip":
+        return TorchZip(self.records, comment)
 
-    def walk(self) -> Generator[bytes | int, int | None, None]:
-        """Yield the file in order: zip structure as bytes, a record's data as its size. Send back that data's CRC."""
+    def walk(self) -> Walk:
         position = 0
         entries = []
         for short_name, size in self.records:
