@@ -94,7 +94,9 @@ class Ring:
         with self._lock:
             self._sent.add(number)
             while self._ends and self._ends[0][0] in self._sent:
-                self._release(self._ends.popleft()[1])
+                sent, end = self._ends.popleft()
+                self._sent.remove(sent)  # the next file counts its parts from 1 again
+                self._release(end)
 
     def reader(self, retry: Retry) -> ReadRecord:
         def read(record: int, offset: int, limit: int) -> memoryview:

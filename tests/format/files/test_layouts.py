@@ -6,9 +6,13 @@ import torch
 from lightning_async_ckpt import Capture, CheckpointError, Saver, Settings
 from lightning_async_ckpt.core.options import SaveOptions
 from lightning_async_ckpt.errors import NotFiniteError
+from lightning_async_ckpt.format.files.layout import PlainBytes
 from lightning_async_ckpt.format.files.safetensors import DTYPES
 from lightning_async_ckpt.snapshot.capture import RankFiles
 from lightning_async_ckpt.snapshot.ownership import Ownership, Regions
+from lightning_async_ckpt.storage.retry import Retry
+from lightning_async_ckpt.uploader.messages import Feed, File
+from lightning_async_ckpt.uploader.sources import Ring, in_ring
 
 stock = pytest.importorskip("safetensors.torch")
 
@@ -106,3 +110,16 @@ def test_plain_bytes_are_stored_as_they_are(saver, tmp_path, data):
 def test_what_safetensors_cannot_hold_is_named(value):
     with pytest.raises(CheckpointError, match=r"odd .* safetensors cannot hold it"):
         Capture.safetensors({"fine": torch.ones(1), "odd": value})
+
+
+def test_the_ring_keeps_a_part_until_it_is_sent_also_in_a_later_file():
+    released = []
+    ring = Ring(memoryview(bytes(4)), 4, released.append)
+    ring.feed(Feed(1, 0, 4))
+    file = File("", (PlainBytes((2,)),))
+    for content, before in zip(in_ring([file, file], ring), ([], [1, 2]), strict=True):
+        first, second = ring.tracking(content.cut(1, Retry(1)))
+        ring.part_is_sent(second.number)
+        assert released == before
+        ring.part_is_sent(first.number)
+    assert released == [1, 2, 3, 4]
