@@ -1,22 +1,20 @@
 """`export`."""
 
-import os
 import pickle
 import re
-import tempfile
 from argparse import Namespace
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from .._util.units import MIB, format_size
+from ..core.options import SaveOptions
 from ..core.saver import Saver
 from ..errors import CheckpointError
 from ..export import weights as reading
 from ..settings import Settings
+from ..snapshot.capture import Capture, RankFiles
 from ..storage import urls
-from ..uploader import direct, sources
 from .output import Result, progress_bar
 from .target import open_target
 
@@ -35,8 +33,6 @@ def run(arguments: Namespace) -> Result:
         ):
             raise CheckpointError(f"{output} is a folder, or inside the checkpoint. Name a file outside it.")
         is_safetensors = output.lower().endswith(".safetensors")
-        if is_safetensors:
-            _require_safetensors()
         saver.check(urls.parent(output))
         with progress_bar("Reading weights", 0) as bar:
             dtype = arguments.dtype and getattr(torch, arguments.dtype)
@@ -48,11 +44,11 @@ def run(arguments: Namespace) -> Result:
             except pickle.UnpicklingError as error:
                 raise _refusal(found.url, error, arguments.allow_pickle) from None
         if is_safetensors:
-            _save_safetensors(saver, weights, output)
+            capture = Capture.safetensors(weights, {"format": "pt"})
         else:
-            step = found.stamp.step if found.stamp else None
-            saver.save(client_state | {"state_dict": weights}, output, step=step)
-            saver.wait(progress=True)
+            capture = Capture.of(client_state | {"state_dict": weights})
+        saver.submit(RankFiles({"": [capture]}), output, SaveOptions(found.stamp.step if found.stamp else None))
+        saver.wait(progress=True)
         written = saver.store(output).stat(output)
     size = written.size if written else 0
     floats = (
@@ -70,29 +66,3 @@ def _refusal(url: str, error: pickle.UnpicklingError, was_allowed: bool) -> Chec
         f"{url} holds more than weights and plain values{f' ({named[1]})' if named else ''}, and loading that could "
         "run code. None was run. If you trust the checkpoint, add --allow-pickle."
     )
-
-
-def _require_safetensors() -> None:
-    try:
-        import safetensors.torch  # noqa: F401
-    except ImportError:
-        raise CheckpointError("This format needs the safetensors package: pip install safetensors.") from None
-
-
-def _save_safetensors(saver: Saver, weights: dict[str, Any], url: str) -> None:
-    from safetensors.torch import save_file
-
-    if other := next((name for name, value in weights.items() if not isinstance(value, torch.Tensor)), None):
-        raise CheckpointError(f"{other} is not a tensor, so safetensors cannot hold it. Export a .ckpt file.")
-    first_names = {tensor.untyped_storage().data_ptr(): name for name, tensor in reversed(weights.items())}
-    # The format has no tensors that share memory.
-    untied = {
-        name: (tensor if first_names[tensor.untyped_storage().data_ptr()] == name else tensor.clone()).contiguous()
-        for name, tensor in weights.items()
-    }
-    with tempfile.TemporaryDirectory(prefix="async-ckpt-") as scratch:
-        path = os.path.join(scratch, "weights")
-        save_file(untied, path, metadata={"format": "pt"})
-        store, content = saver.store(url), sources.on_disk("", path)
-        with progress_bar("Writing", content.size) as bar:
-            direct.send(store, store.check(urls.parent(url)), url, content, saver.settings, bar.update)

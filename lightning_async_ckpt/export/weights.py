@@ -5,7 +5,7 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PosixPath, PurePosixPath
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, NoCheckpointError
 from ..format import catalog, styles
 from ..format.catalog import Checkpoint
+from ..restore import safetensors
 from ..restore.lazy import LazyArchive, TolerantUnpickler
 from ..restore.sources import Sources
 from ..sharded.deepspeed.consolidate import consolidate
@@ -26,6 +27,12 @@ _RAY_NAME, _RAY_FOLDER = "checkpoint.ckpt", re.compile(r"checkpoint_[\w.-]+")
 _MODEL_KEYS = ("state_dict", "model", "module")
 _TRAINING_KEYS = ("optimizer_states", "lr_schedulers", "callbacks", KEY)
 _CONCURRENCY = 16
+# As Hugging Face names a model's weights or an adapter's, in one file or several.
+_WEIGHT_FILES = [
+    re.compile(rf"{stem}(-\d+-of-\d+)?\.{suffix}")
+    for stem in ("(pytorch_)?model", "adapter_model")
+    for suffix in ("safetensors", "bin")
+]
 # Common among hyperparameters, and they only hold values. Python 3.13 pickles paths under `pathlib._local`.
 _PLAIN_CLASSES: list[Any] = [
     (Namespace, "argparse.Namespace"),
@@ -124,12 +131,16 @@ def _of_file(store: Store, found: Checkpoint, wanted: Wanted) -> tuple[Weights, 
         stored = state if key is None else state[key]
         weights = archive.fill({new: stored[old] for old, new in wanted.rename(list(stored)).items()})
         extras = {} if is_bare else _extras(archive, wanted, key)
+    return _converted(weights, wanted), extras
+
+
+def _converted(weights: Weights, wanted: Wanted) -> Weights:
     converted: dict[Any, torch.Tensor] = {}  # so that tied weights stay tied
     for name, value in weights.items():
         if wanted.dtype and isinstance(value, torch.Tensor) and value.is_floating_point():
             place = (value.data_ptr(), value.shape, value.stride())
             weights[name] = converted[place] = converted[place] if place in converted else value.to(wanted.dtype)
-    return weights, extras
+    return weights
 
 
 def _of_dcp(store: Store, found: Checkpoint, wanted: Wanted) -> tuple[Weights, dict[str, Any]]:
@@ -143,10 +154,41 @@ def _of_dcp(store: Store, found: Checkpoint, wanted: Wanted) -> tuple[Weights, d
     names = wanted.rename([flat.removeprefix(f"{key}.") for flat, path in paths.items() if path[0] == key])
     values = reader.read_whole([f"{key}.{name}" for name in names], wanted.dtype)
     wanted.tick(sum(value.nbytes for value in values.values() if isinstance(value, torch.Tensor)))
-    with closing(store.open(catalog.extras_of(found))) as file:
-        archive = LazyArchive(file, TolerantUnpickler, _CONCURRENCY, wanted.tick, wanted.weights_only)
-        extras = _extras(archive, wanted, None)
+    extras = {}
+    if any(file.url == catalog.extras_of(found) for file in found.files):
+        with closing(store.open(catalog.extras_of(found))) as file:
+            archive = LazyArchive(file, TolerantUnpickler, _CONCURRENCY, wanted.tick, wanted.weights_only)
+            extras = _extras(archive, wanted, None)
     return {new: values[f"{key}.{old}"] for old, new in names.items()}, extras
 
 
-_READERS = {"file": _of_file, styles.DEEPSPEED.name: _of_deepspeed, styles.DCP.name: _of_dcp}
+def _of_folder(store: Store, found: Checkpoint, wanted: Wanted) -> tuple[Weights, dict[str, Any]]:
+    """The files that `from_pretrained` would load, or else the shards in a subfolder."""
+    assert found.folder and found.manifest
+    files = found.manifest.files
+    if names := next(filter(None, (sorted(filter(kind.fullmatch, files)) for kind in _WEIGHT_FILES)), None):
+        if wanted.key:
+            raise CheckpointError(f"{found.url} holds one model, so there is no key to choose. Leave out --key.")
+        weights: Weights = {}
+        for name in names:
+            url = urls.join(found.folder, name)
+            if name.endswith(".bin"):
+                weights |= _of_file(store, replace(found, url=url), replace(wanted, prefix=""))[0]
+                continue
+            with closing(store.open(url)) as reader:
+                weights |= _converted(safetensors.load(reader, files[name], _CONCURRENCY, wanted.tick), wanted)
+        return {new: weights[old] for old, new in wanted.rename(list(weights)).items()}, {}
+    if styles.LATEST in files:
+        return _of_deepspeed(store, catalog.find_deepspeed(store, found.url, None), wanted)
+    shards = [urls.parent(name) for name in files if urls.name(name) == styles.DCP_METADATA]
+    if len(models := [name for name in shards if not name.startswith("optimizer")]) == 1:
+        return _of_dcp(store, catalog.subfolder(found, models[0], styles.DCP.name), wanted)
+    raise CheckpointError(f"It is not clear which files of {found.url} are the model. It holds {', '.join(files)}.")
+
+
+_READERS = {
+    "file": _of_file,
+    styles.FOLDER.name: _of_folder,
+    styles.DEEPSPEED.name: _of_deepspeed,
+    styles.DCP.name: _of_dcp,
+}

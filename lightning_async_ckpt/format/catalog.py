@@ -214,19 +214,21 @@ def _with_other_tags(store: Store, found: Checkpoint) -> Iterator[Checkpoint]:
 def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:
     """The whole DeepSpeed checkpoint that `latest` names, or the newest one saved under `tag`."""
     unopened = Checkpoint(url, styles.DEEPSPEED.name, "committed", 0, 0.0)
+    listing = store.children(url)
+    holds_stock_files = any(urls.name(entry.url) in (styles.FOLDER.pointer, MANIFEST) for entry in listing)
+    found = _examine_sharded(store, url, listing) if tag is None or holds_stock_files else None
+    if found and holds_stock_files:
+        name = tag or styles.DEEPSPEED.current_folder(store, found.require_whole().folder or url)
+        return subfolder(found.require_whole(), name or "DeepSpeed shards", styles.DEEPSPEED.name)
     if tag is None:
-        found = _examine_sharded(store, url, store.children(url))
         if found and found.has_tags:
             return found.require_whole()
-        home = found.require_whole().folder if found and found.kind == styles.FOLDER.name else None
-        if found and home and (name := styles.DEEPSPEED.current_folder(store, home)):
-            return subfolder(found, name, styles.DEEPSPEED.name)
         universal = store.get(urls.join(url, "latest_universal"), limit=4096)
         if universal and urls.is_safe_name(name := universal.decode(errors="replace").strip()):
             return examine_folder(store, unopened, name)
         hint = found.problem if found and found.problem else "Name the folder that holds the file `latest`."
         raise NoCheckpointError(f"There is no DeepSpeed checkpoint at {url}. {hint}")
-    names = [urls.name(entry.url) for entry in store.children(url) if entry.is_folder]
+    names = [urls.name(entry.url) for entry in listing if entry.is_folder]
     ours = [name for name in names if tag in (name, styles.tag_of(name)) and Manifest.read(store, urls.join(url, name))]
     # A folder without a manifest is stock DeepSpeed's, unless a save of ours has claimed it.
     if not ours and (tag not in names or store.stat(styles.claim_on(url, tag))):
