@@ -20,17 +20,17 @@ def is_library(module_name: str) -> bool:
     return module_name.startswith((*_LIGHTNING, _OURS))
 
 
-def _owner(thing: Any, method: str) -> type:
+def _defining_class(thing: Any, method: str) -> type:
     return next(kind for kind in type(thing).__mro__ if method in vars(kind))
 
 
 def script_overrides(thing: Any, method: str) -> bool:
-    return method in vars(thing) or not is_library(_owner(thing, method).__module__)
+    return method in vars(thing) or not is_library(_defining_class(thing, method).__module__)
 
 
 def implements(thing: Any, hook: str) -> bool:
     """Whether a hook does more than the empty one of its base class."""
-    return hook in vars(thing) or _owner(thing, hook).__name__ not in ("Callback", "CheckpointHooks", "Logger")
+    return hook in vars(thing) or _defining_class(thing, hook).__name__ not in ("Callback", "CheckpointHooks", "Logger")
 
 
 def also_for_old_package(callback_class: T) -> T:
@@ -41,14 +41,14 @@ def also_for_old_package(callback_class: T) -> T:
 
 @cache
 def _with_base(kind: type, base: type) -> type:
-    return kind if issubclass(kind, base) else _like(kind, (kind, base))
+    return kind if issubclass(kind, base) else _class_named_like(kind, (kind, base))
 
 
 class Mixin:
     """Its methods come between a script's subclass and Lightning's class. A copy or a pickle is a stock object."""
 
     stock_class: type
-    unpickled: tuple[str, ...] = ()  # attributes of its own
+    unpickled: tuple[str, ...] = ()  # attributes of its own, which a pickle leaves out
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
@@ -75,14 +75,15 @@ def unmix(thing: Any) -> None:
 
 @cache
 def mixed_class(kind: type, mixin: type[Mixin]) -> type:
-    lightnings = next(base for base in kind.__mro__ if base.__module__.startswith(_LIGHTNING))
+    stock = next(base for base in kind.__mro__ if base.__module__.startswith(_LIGHTNING))
     # The first base decides an object's layout, which must stay as it is.
-    layer = _like(lightnings, (_like(lightnings, (lightnings,)), *mixin.__mro__[:-1], lightnings))
-    mixed: Any = layer if kind is lightnings else _like(kind, (kind, layer))
+    first = _class_named_like(stock, (stock,))
+    layer = _class_named_like(stock, (first, *mixin.__mro__[:-1], stock))
+    mixed: Any = layer if kind is stock else _class_named_like(kind, (kind, layer))
     mixed.stock_class = kind
     return mixed
 
 
-def _like(kind: type, bases: tuple[type, ...]) -> type:
-    """With the name of `kind`, which Lightning puts in checkpoints."""
+def _class_named_like(kind: type, bases: tuple[type, ...]) -> type:
+    """Lightning puts the names of classes in checkpoints."""
     return type(kind)(kind.__name__, bases, {"__module__": kind.__module__, "__qualname__": kind.__qualname__})

@@ -15,8 +15,8 @@ from lightning_async_ckpt.checkpointer.notices.notice import notice_signals
 _LAST_RANK_SECONDS = 5.0  # the ranks learn of the commit in one collective, and leave together
 
 
-def observe(original: Callable[..., None], observer: Any) -> None:
-    """The thread with which rank 0 watches the ranks that it has started."""
+def note_ranks(original: Callable[..., None], observer: Any) -> None:
+    """Wraps the thread with which rank 0 watches the ranks that it has started."""
     launchers.started_ranks[:] = observer._child_processes
     original(observer)
 

@@ -6,10 +6,11 @@ at the start of every `fit`, `validate`, `test` and `predict`, in spawned proces
 
 import sys
 from collections.abc import Callable, Iterable
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import fsspec
+import lightning.pytorch  # noqa: F401  # so that it is always among the imported packages
 
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.checkpointer.notices.loader_workers import shield_loader_workers
@@ -20,33 +21,29 @@ from lightning_async_ckpt.storage.registry import backend_of
 from . import launchers
 from .classes import is_a
 
-_PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_AWAITS_OURS = "_awaits_async_checkpoint_io"
-_wrapped: set[tuple[Any, str]] = set()
-
-
-def _imported_packages() -> list[str]:
-    import_module("lightning.pytorch")
-    return [package for package in _PACKAGES if package in sys.modules]
+_TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
+_HAS_THE_PLUGIN = "_awaits_async_checkpoint_io"  # on a Fabric, during its `__init__`
+_wrapped: set[tuple[str, str]] = set()
 
 
 def install() -> None:
     defer_filesystems()
-    for package in _imported_packages():
-        connector = import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
-        _wrap_once(connector, "_select_ckpt_path", _select_ckpt_path)
-        _wrap_once(import_module(_PACKAGES[package]).Fabric, "__init__", _init_fabric)
-        _wrap_spawn_launcher(package)
-    for fabric_package in filter(sys.modules.__contains__, _PACKAGES.values()):
-        _wrap_spawn_launcher(fabric_package)
-        observer = import_module(f"{fabric_package}.strategies.launchers.subprocess_script")._ChildProcessObserver
-        _wrap_once(observer, "run", launchers.observe)
-        _wrap_once(observer, "_run", launchers.check_ranks)
+    trainers, fabrics = _TRAINER_PACKAGES, _FABRIC_PACKAGES
+    _wrap(trainers, "trainer.connectors.checkpoint_connector:_CheckpointConnector._select_ckpt_path", _select_ckpt_path)
+    _wrap(fabrics, "fabric:Fabric.__init__", _init_fabric)
+    _wrap(trainers + fabrics, "strategies.launchers.multiprocessing:_MultiProcessingLauncher.launch", _spawn_ranks)
+    _wrap(fabrics, "strategies.launchers.subprocess_script:_ChildProcessObserver.run", launchers.note_ranks)
+    _wrap(fabrics, "strategies.launchers.subprocess_script:_ChildProcessObserver._run", launchers.check_ranks)
 
 
-def _wrap_spawn_launcher(package: str) -> None:
-    launcher = import_module(f"{package}.strategies.launchers.multiprocessing")._MultiProcessingLauncher
-    _wrap_once(launcher, "launch", _spawn_ranks)
+def _wrap(packages: tuple[str, ...], target: str, wrapper: Callable[..., Any]) -> None:
+    """Once in each of the `packages` that has been imported."""
+    for package in filter(sys.modules.__contains__, packages):
+        owner_path, _, name = f"{package}.{target}".rpartition(".")
+        if (owner_path, name) not in _wrapped:
+            wrap(resolve_name(owner_path), name, wrapper)
+            _wrapped.add((owner_path, name))
 
 
 def _spawn_ranks(original: Callable[..., Any], launcher: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -68,15 +65,8 @@ def _fits_continuously(trainer: Any) -> bool:
 
 def accept_as_plugin(kind: type) -> None:
     """pytorch_lightning has a `CheckpointIO` class of its own."""
-    for package, fabric_package in _PACKAGES.items():
-        if package in sys.modules:
-            import_module(f"{fabric_package}.plugins").CheckpointIO.register(kind)
-
-
-def _wrap_once(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    if (owner, name) not in _wrapped:
-        wrap(owner, name, wrapper)
-        _wrapped.add((owner, name))
+    for package in filter(sys.modules.__contains__, _FABRIC_PACKAGES):
+        sys.modules[f"{package}.plugins"].CheckpointIO.register(kind)
 
 
 def checkpoint_io_of(owner: Any) -> Any:
@@ -86,8 +76,8 @@ def checkpoint_io_of(owner: Any) -> Any:
 
 def _select_ckpt_path(original: Callable[..., Any], connector: Any, *arguments: Any, **keywords: Any) -> Any:
     trainer = connector.trainer
-    if asker := next((callback for callback in trainer.callbacks if hasattr(type(callback), "_install_plugin")), None):
-        asker._install_plugin(trainer)
+    if installer := next((each for each in trainer.callbacks if hasattr(type(each), "_install_plugin")), None):
+        installer._install_plugin(trainer)
     if hasattr(type(io := checkpoint_io_of(trainer)), "_attach_to_trainer"):
         io._attach_to_trainer(trainer)
     return original(connector, *arguments, **keywords)
@@ -100,9 +90,9 @@ def _init_fabric(original: Callable[..., Any], fabric: Any, *arguments: Any, **k
     ours = next((plugin for plugin in others if hasattr(type(plugin), "_attach_to_fabric")), None)
     if ours:
         others.remove(ours)
-    vars(fabric)[_AWAITS_OURS] = bool(ours)
+    vars(fabric)[_HAS_THE_PLUGIN] = bool(ours)
     original(fabric, *arguments, **keywords | ({"plugins": others} if others or ours else {}))
-    del vars(fabric)[_AWAITS_OURS]
+    del vars(fabric)[_HAS_THE_PLUGIN]
     if ours and (present := checkpoint_io_of(fabric)):
         raise SettingsError(f"This Fabric has a {type(present).__name__} too. Give it one CheckpointIO.")
     if hasattr(type(io := ours or checkpoint_io_of(fabric)), "_attach_to_fabric"):
@@ -116,14 +106,13 @@ def give_to_fabric(fabric: Any, io: Any) -> None:
 
 def let_fabric_meet_its_callbacks() -> None:
     """For the variable, whose entry point runs inside `Fabric.__init__` and is not told whose."""
-    for fabric_package in filter(sys.modules.__contains__, _PACKAGES.values()):
-        _wrap_once(import_module(fabric_package).Fabric, "_prepare_run_method", _prepare_run_method)
+    _wrap(_FABRIC_PACKAGES, "fabric:Fabric._prepare_run_method", _prepare_run_method)
 
 
 def _prepare_run_method(original: Callable[..., Any], fabric: Any) -> None:
     for callback in [callback for callback in fabric._callbacks if hasattr(type(callback), "_install_in_fabric")]:
         fabric._callbacks.remove(callback)
-        if not vars(fabric).get(_AWAITS_OURS):
+        if not vars(fabric).get(_HAS_THE_PLUGIN):
             callback._install_in_fabric(fabric)
     original(fabric)
 
@@ -147,5 +136,4 @@ def defer_filesystems() -> None:
         is_eager = backend_of(str(path)).connects_at_once and not keywords
         return _Unopened(str(path)) if is_eager else original(path, **keywords)
 
-    for package in _imported_packages():
-        _wrap_once(import_module(f"{package}.callbacks.model_checkpoint"), "get_filesystem", get_filesystem)
+    _wrap(_TRAINER_PACKAGES, "callbacks.model_checkpoint.get_filesystem", get_filesystem)

@@ -53,6 +53,16 @@ def test_private_methods_have_the_expected_arguments(package):
     assert pl.strategies.FSDPStrategy()._state_dict_type == "full"
     assert pl.strategies.ModelParallelStrategy()._save_distributed_checkpoint
     assert hasattr(pl.callbacks.ModelCheckpoint(), "_fs")
+    assert "_early_exit" in vars(pl.callbacks.LearningRateFinder()).keys() & vars(pl.callbacks.BatchSizeFinder()).keys()
+    assert "self._log_model = " in inspect.getsource(pl.loggers.MLFlowLogger.__init__)
+
+
+@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+def test_fabrics_private_attributes_are_where_we_expect_them(package):
+    strategies = import_module(package).strategies
+    assert strategies.FSDPStrategy()._state_dict_type == "sharded"
+    assert strategies.ModelParallelStrategy(print)._save_distributed_checkpoint
+    assert "self._deepspeed_engine" in inspect.getsource(strategies.DeepSpeedStrategy.__init__)
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])

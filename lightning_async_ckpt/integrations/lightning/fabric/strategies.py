@@ -15,7 +15,7 @@ from lightning_async_ckpt.snapshot.capture import RankFiles
 
 from ..checkpoint_io import PluginBase, plugin_of
 from ..classes import Mixin, is_a
-from ..strategies.deepspeed import saves_as_stock
+from ..strategies.shared import DcpMixin, intercept_engine_save, saves_as_stock
 
 if TYPE_CHECKING:
     from lightning_async_ckpt.sharded.deepspeed.format import DeepSpeedFormat
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 class ShardingMixin(Mixin):
     root_device: torch.device
     is_global_zero: bool
-    saves_shards = True
+
+    @property
+    def saves_shards(self) -> bool:
+        return True
 
     @property
     def _plugin(self) -> PluginBase:
@@ -62,12 +65,8 @@ class FabricDeepSpeedMixin(ShardingMixin):
         return self._format(engine).expected_size() if engine else of_local_tensors
 
     def _save(self, path: Any, state: Any, save_to: Callable[[Any], None]) -> None:
-        io, engines, calls = self._plugin, _engines_in(state), []
-        with ExitStack() as stack:
-            for engine in engines:
-                stack.enter_context(shadowed(engine, save_checkpoint=lambda *call, **more: calls.append((*call, more))))
-            save_to(path)
-        ((path, keywords),), run = calls, io.fabric_run
+        io, run, engines = self._plugin, self._plugin.fabric_run, _engines_in(state)
+        path, keywords = intercept_engine_save(engines, lambda: save_to(path))
         assert run
         options = io.options_for(path, {"global_step": engines[0].global_steps} | state)
         sharded = self._format(engines[0])
@@ -122,39 +121,20 @@ def _engines_in(state: dict[str, Any]) -> list[Any]:
     return [module for module in modules if is_a(module, "DeepSpeedEngine")]
 
 
-class FabricDcpMixin(ShardingMixin):
-    @property
-    def saves_shards(self) -> bool:  # type: ignore[override]
-        return bool(vars(self).get("_save_distributed_checkpoint") or vars(self).get("_state_dict_type") == "sharded")
-
+class FabricDcpMixin(DcpMixin, ShardingMixin):
     def _save(self, path: Any, state: Any, save_to: Callable[[Any], None]) -> None:
-        from lightning_async_ckpt.sharded.dcp.format import DcpFormat, unsharded_keys
-
         io, run = self._plugin, self._plugin.fabric_run
         assert run
         options = io.options_for(path, state)
-        with shadowed(self, broadcast=lambda value, src=0: value):
-            shards, file = _intercept(save_to)
-        if shards is None:
-            if self.is_global_zero:
-                io.save_checkpoint(file, path)
-            return
-        path, keys = self.stock.broadcast((path, unsharded_keys(shards) if self.is_global_zero else None))
-        io.hand_over(run, DcpFormat(list, list, None, True).collect(run.ranks, shards, file, keys), path, options)
-
-    def load_checkpoint(self, path: Any, *rest: Any, **keywords: Any) -> Any:
-        from lightning_async_ckpt.sharded.dcp.format import DcpFormat
-
-        io, ranks = self._plugin, Ranks.current()
-        url = ranks.from_first(lambda: io.locate_for_loading(path))
-        with (
-            DcpFormat(list, list, None, False).restoring(io.saver, ranks, url) as local,
-            shadowed(self, broadcast=lambda value, src=0: value),
-        ):
-            return self.stock.load_checkpoint(local, *rest, **keywords)
+        with self._keeping_own_path():
+            shards, file = _intercept_dcp_save(save_to)
+        if shards is not None:
+            self._save_shards(io, run, path, options, shards, file)
+        elif self.is_global_zero:
+            io.save_checkpoint(file, path)
 
 
-def _intercept(save_to: Callable[[str], None]) -> tuple[Any, Any]:
+def _intercept_dcp_save(save_to: Callable[[str], None]) -> tuple[Any, Any]:
     """What it gives to `dcp.save`, and what to `torch.save`. Other threads' calls go through."""
     import torch.distributed.checkpoint as dcp
 

@@ -1,5 +1,6 @@
 """Mixed into a `DeepSpeedStrategy`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,14 +11,10 @@ from lightning_async_ckpt.format import catalog
 
 from ..checkpoint_io import PluginBase, plugin_of
 from ..classes import Mixin, is_a
+from .shared import intercept_engine_save, saves_as_stock
 
 if TYPE_CHECKING:
     from lightning_async_ckpt.sharded.deepspeed.format import DeepSpeedFormat
-
-
-def saves_as_stock(io: PluginBase, path: Any) -> bool:
-    """Under the variable, a local save that blocks anyway. Its folder may not be shared between nodes."""
-    return io.toggled and not io.overlaps(path) and ":/" not in str(path) and not io.options.author
 
 
 class DeepSpeedMixin(Mixin):
@@ -49,13 +46,8 @@ class DeepSpeedMixin(Mixin):
         elif io is None or saves_as_stock(io, filepath):
             self.stock.save_checkpoint(checkpoint, filepath, storage_options)
         else:
-            # Lightning decides the path and what to pass the engine, which then gets no call of its own.
-            calls: list[tuple[Any, Any]] = []
-            with shadowed(
-                self.deepspeed_engine, save_checkpoint=lambda path, **keywords: calls.append((path, keywords))
-            ):
-                self.stock.save_checkpoint(checkpoint, filepath, storage_options)
-            ((path, keywords),) = calls
+            save = partial(self.stock.save_checkpoint, checkpoint, filepath, storage_options)
+            path, keywords = intercept_engine_save([self.deepspeed_engine], save)
             options = io.options_for(path, checkpoint)
             with io.training_run(Ranks.current(), self.training_state) as run:
                 io.hand_over(run, self.training_state().collect(run.ranks, **keywords), path, options)
