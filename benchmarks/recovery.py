@@ -130,7 +130,7 @@ def _metered(tier, url, size, copies, saves):
             forks.note(figures=meter.figures())
             time.sleep(600)
 
-    meter = Meter(saves, lambda t, _: callback._continuous._save_step(t.global_step, for_store=False), is_busy)
+    meter = Meter(saves, lambda t, _: callback.checkpointer.save_step(t.global_step, for_store=False), is_busy)
     fit(size, [callback, meter, LambdaCallback(on_train_batch_end=report)], [io])
 
 

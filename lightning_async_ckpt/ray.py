@@ -1,6 +1,6 @@
 """For Ray Train with Lightning."""
 
-from .integrations.ray.callback import RayAsyncReportCallback
-from .integrations.ray.results import load_module
+from .integrations.lightning.ray.callback import RayAsyncReportCallback
+from .integrations.lightning.ray.results import load_module
 
 __all__ = ["RayAsyncReportCallback", "load_module"]

@@ -7,12 +7,11 @@ from typing import Any
 
 from .._util import loop_exit
 from ..errors import SettingsError
-from ..settings import Place
-from .policies.budget import Policy
+from .loop import Epoch, LoopCheckpointer
+from .policies.policy import check_counts
 from .position.tracker import has_state, is_plain
-from .saving.run import TrainingRun
 from .step_watch import StepWatch
-from .subject import ContinuousSteps, Epoch, Extras, Subject
+from .subject import Extras
 
 
 class ContinuousBatches:
@@ -24,26 +23,18 @@ class ContinuousBatches:
 
     def __init__(
         self,
-        run: TrainingRun,
-        subject: Subject,
+        checkpointer: LoopCheckpointer,
         loader: Any,
-        place: Place | None,
-        policy: Policy,
         epochs: int | None,
-        batches_per_step: int,
-        *,
         steps: int | None = None,
-        start: Place | None = None,
+        batches_per_step: int = 1,
         prepare: Callable[[Any], Any] = lambda batch: batch,
     ) -> None:
-        for name, count in (("epochs", epochs), ("steps", steps), ("batches_per_step", batches_per_step or 0)):
-            if count is not None and (type(count) is not int or count < 1):
-                raise SettingsError(f"{name}={count!r} is not valid. Give a whole number from 1.")
-        self._run, self._state, self._start, self._prepare = run, subject.state, start, prepare
-        self._epochs, self._most_steps, self._batches_per_step = epochs, steps or math.inf, batches_per_step
-        self._loop = ContinuousSteps(run, subject, place, policy, batches_per_step)
-        self._loop.data = Epoch(loader)
+        check_counts(epochs=epochs, steps=steps, batches_per_step=batches_per_step or 0)
+        self._loop, self._epochs, self._most_steps, self._prepare = checkpointer, epochs, steps or math.inf, prepare
         self._last_step_end: Extras | None = None  # the position for a `break` ahead of the next step's work
+        checkpointer.data, checkpointer.batches_per_step = Epoch(loader), batches_per_step
+        checkpointer.set_up()
 
     @property
     def epoch(self) -> int:
@@ -62,23 +53,18 @@ class ContinuousBatches:
         """From any thread of any rank."""
         self._loop.save_and_stop()
 
-    def close(self) -> None:
-        """A loop over an iterator that the script still holds has ended unnoticed, with a state that is unknown."""
-        if not self._loop.is_over:
-            self._loop.abandon()
-
     def __iter__(self) -> Iterator[Any]:
         loop = self._loop
         if loop.is_over:
             raise SettingsError("These batches have ended. Loop over them once, and say how often with `epochs`.")
-        asked_at, watch = loop_exit.sites(loop_exit.caller_frames()), StepWatch(self._run.state, self._state)
+        asked_at, watch = loop_exit.sites(loop_exit.caller_frames()), StepWatch(loop.run.state, loop.state)
         try:
-            loop.resume(self._start)
+            loop.resume_loop()
             if loop.epoch < (self._epochs or math.inf) and loop.step < self._most_steps:
-                loop.begin()
+                loop.begin(loop.step)
                 yield from self._batches_left(watch)
             else:
-                loop.end(has_trained=False)
+                loop.end_loop(has_trained=False)
         except GeneratorExit:
             frames = loop_exit.caller_frames()
             try:
@@ -104,14 +90,14 @@ class ContinuousBatches:
             if loop.in_epoch == 0:
                 loop.in_epoch = None
                 if loop.batches > first_batch:
-                    loop.end(has_trained=True)
+                    loop.end_loop(has_trained=True)
                 raise SettingsError(
                     f"The loader has no batch in epoch {epoch}. It is empty, or can be read only once, as a "
                     "generator can. Pass a DataLoader or another iterable that starts over, or epochs=1."
                 )
         else:
             loop.epoch, loop.in_epoch = loop.epoch + 1, None
-        loop.end(has_trained=True)
+        loop.end_loop(has_trained=True)
 
     def _batches_of_epoch(self, watch: StepWatch) -> Iterator[Any]:
         loop, data, position = self._loop, self._loop.data, self._loop.position
@@ -131,7 +117,7 @@ class ContinuousBatches:
             yield self._prepare(batch)
             self._count_batch()
             watch.after_batch(loop.is_between_steps)
-            loop.after_batch()
+            loop.after_loop_batch()
             if loop.step >= self._most_steps:
                 return
             if loop.is_between_steps:
@@ -142,19 +128,19 @@ class ContinuousBatches:
 
     def _end_early(self, way: loop_exit.Exit | None, watch: StepWatch) -> None:
         """Only a `break` is known to happen on every rank, so nothing else may lead to a collective."""
-        loop, ranks = self._loop, self._run.ranks
+        loop, ranks = self._loop, self._loop.run.ranks
         if way == "break" or (way and ranks.count == 1):
             mark = self._whole_state(watch)
             totals = ranks.gather(mark and mark["total"])
             if mark and len(set(totals)) == 1:
                 loop.left_at, loop.epoch, loop.batches = mark, mark["epoch"], mark["total"]
-                loop.end(has_trained=True)
+                loop.end_loop(has_trained=True)
                 return
         loop.abandon()
 
     def _whole_state(self, watch: StepWatch) -> Extras | None:
         """The position that the state belongs to, now that the loop has been left inside a batch."""
-        if (self.batches + 1) % self._batches_per_step == 0 and watch.is_step_done():
+        if (self.batches + 1) % self._loop.batches_per_step == 0 and watch.is_step_done():
             self._count_batch()
             return self._loop.mark()
         mark = self._last_step_end

@@ -10,7 +10,7 @@ import torch
 
 from .._util.reporting import log, show_log, waiting_for
 from ..errors import CheckpointError, NoAnswerError, NoCredentialsError, NotFoundError, OutageError, WaitTimeoutError
-from ..format.catalog import examine, order_at
+from ..format.catalog import examine
 from ..format.manifest import Shard
 from ..restore import loader
 from ..restore.sources import Sources
@@ -18,7 +18,6 @@ from ..settings import Place, Settings
 from ..snapshot import devices
 from ..snapshot.capture import Capture, RankFiles
 from ..snapshot.ownership import Ownership
-from ..storage import urls
 from ..storage.access import Access
 from ..storage.base import Features, Store
 from ..storage.retry import Retry
@@ -151,19 +150,9 @@ class Saver:
 
     def recover(self, place: Place) -> None:
         """Start uploading what an earlier job left in the local tier for the folder `place`."""
-        folder = self.access.locate(place)
-        entries = [e for e in (self.tier.left_behind() if self.tier else ()) if urls.is_within(e.url, folder)]
-        queued = {ticket.url for ticket in self.pending()}
-        # Rank 0's part of a save goes first: the other parts wait for its verdict.
-        first_seen = {entry.stamp.save_id: entry.stamp.taken for entry in reversed(entries)}
-        for entry in sorted(entries, key=lambda e: (first_seen[e.stamp.save_id], e.rank)):
-            if entry.url in queued:
-                continue
-            if order_at(self.store(entry.url), entry.url, unless=entry.stamp.save_id) >= entry.stamp.order:
-                entry.discard()
-                continue
-            log.info("Uploading %s, which an earlier run left in %s.", entry.url, entry.folder)
-            self.operations.upload(entry)
+        from ..recovery.left_in_tiers import recover_alone
+
+        recover_alone(self, self.access.locate(place))
 
     def add_hook(self, hook: Callable[[Ticket], object]) -> None:
         """Call `hook` with the ticket of each save that commits or fails, on this thread, ahead of any error."""

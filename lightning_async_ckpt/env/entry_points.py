@@ -31,7 +31,7 @@ def lightning_callbacks() -> list[Any]:
 
     adapters: list[Adapt] = []
     if "ray.train" in sys.modules:
-        from ..integrations.ray.toggle import adapt
+        from ..integrations.lightning.ray.variable import adapt
 
         adapters.append(adapt)
     if read_continuous():

@@ -36,13 +36,17 @@ class Line:
         self._reserved: frozenset[str] = frozenset()
         self.record = record
         if record.start and not (start or self._found):  # nothing came of that beginning, or it has been deleted
-            self.record = Record(record.attempt, line=self.attempt)
+            self.record = self.abandon()
         if start and not (self.record.start and self.record.start.is_same(start)):
             # A script that passes the newest checkpoint itself does not go back.
             goes_on = start.place in [saved.name for saved in self.candidates()[:1]]
             self.record = replace(self.record, start=start)
             if not goes_on:
                 self.record = replace(self.record, line=self.attempt, milestones={})
+
+    def abandon(self) -> Record:
+        """The record from which a new line begins, at step 0."""
+        return Record(self.record.attempt, line=self.attempt)
 
     def find(self, name: str) -> Saved | None:
         return self._found.get(name)

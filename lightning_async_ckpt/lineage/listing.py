@@ -1,9 +1,10 @@
 """Read from a store what a `Line` needs to know."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from ..errors import CorruptCheckpointError
 from ..format import catalog
@@ -18,18 +19,23 @@ _AT_ONCE = 16
 
 
 def saved_in(store: Store, folder: str, record: Record) -> list[Saved]:
+    entries = catalog.newest_first(store, folder, ".ckpt")
+    matches = filter(None, (catalog.CONTINUOUS.fullmatch(urls.name(entry.url)) for entry in entries))
+    steps = {match[0]: int(match[1]) for match in matches}
+    # A long run has many milestones, which need no request.
+    milestones = [Saved(name, steps[name], attempt) for name, attempt in record.milestones.items() if name in steps]
+    others = examine_all(store, folder, [name for name in steps if name not in record.milestones])
+    return milestones + [replace(saved, step=steps[saved.name]) for saved in others]
+
+
+def examine_all(store: Store, folder: str, names: Iterable[str]) -> list[Saved]:
     def examine(name: str) -> Saved | None:
-        if not (match := catalog.CONTINUOUS.fullmatch(name)):
-            return None
-        # A long run has many milestones, which need no request.
-        if attempt := record.milestones.get(name):
-            return Saved(name, int(match[1]), attempt)
         found = catalog.examine(store, urls.join(folder, name))
         if found is None or found.state == "uncommitted":
             return None
-        return Saved(name, int(match[1]), found.stamp.attempt if found.stamp else 0, found.taken, problem=found.problem)
+        step, attempt = (found.stamp.step or 0, found.stamp.attempt) if found.stamp else (0, 0)
+        return Saved(name, step, attempt, found.taken, problem=found.problem)
 
-    names = [urls.name(entry.url) for entry in catalog.newest_first(store, folder, ".ckpt")]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(filter(None, pool.map(examine, names)))
 

@@ -52,6 +52,16 @@ class Recovery:
             log.warning("The run in %s has been deleted, so its snapshots in the tiers are dropped.", redact(folder))
         return origin
 
+    def upload_own_parts(self, folder: str) -> None:
+        """For a saver that knows no other rank: it takes it that they upload the parts that this node lacks."""
+        saves = group(held for held in self._inventory(folder) if not held.entry.is_copy)
+        verdicts = StoredRuns(self._saver.store(folder, with_tiers=False)).judge_all(saves)
+        for save, verdict in zip(saves, verdicts, strict=True):
+            save.verdict = Verdict.PARTLY_STORED if verdict == Verdict.INCOMPLETE else verdict
+            self._saves[save.first.stamp.save_id] = save
+            self._act_on(save)
+        self.catch_up()
+
     def _inventory(self, folder: str) -> list[Held]:
         entries = self._tier.entries() if self._node == self._ranks.rank else ()
         return [
@@ -67,7 +77,7 @@ class Recovery:
     def _ask_store(self, folder: str, saves: list[TierSave]) -> tuple[Origin, list[Verdict]]:
         runs = StoredRuns(self._saver.store(folder, with_tiers=False))
         with self._saver.waiting_for(f"the list of {folder}"):
-            verdicts = [runs.judge(save, save.first.stamp.step == saves[-1].first.stamp.step) for save in saves]
+            verdicts = runs.judge_all(saves)
             # Tiers on nodes that are not in this job must not pass for the new run's either.
             origins = [save.first.origin for save in saves if save.first.origin]
             is_emptied = any(
@@ -157,13 +167,6 @@ class Recovery:
         for save in self._ahead(url.__eq__)[-1:]:
             self._to_upload[save.first.stamp.save_id] = save
 
-    def forgo(self, url: str) -> None:
-        """On every rank: the store is never to get `url`."""
-        for save in self._ahead(url.__eq__):
-            save.verdict = Verdict.REPLACED
-            self._to_upload.pop(save.first.stamp.save_id, None)
-            self._act_on(save)
-
     def catch_up(self) -> list[str]:
         """On every rank, once nothing more is loaded. It starts the uploads, and returns their URLs."""
         saves = sorted(self._to_upload.values(), key=lambda save: save.first.stamp.order)
@@ -177,6 +180,11 @@ class Recovery:
                 if self._worker_for(held) == self._ranks.rank:
                     self.tickets.append(self._saver.operations.upload(held.entry, commit_id))
         return [save.first.url for save in saves]
+
+
+def recover_alone(saver: Saver, folder: str) -> None:
+    if saver.tier:
+        Recovery(saver, Ranks(), saver.tier, [0], None).upload_own_parts(folder)
 
 
 def _discard_damaged(entries: list[Spilled]) -> list[str]:

@@ -101,10 +101,6 @@ class LocalTier:
         old = list(dict.fromkeys(entry.stamp.save_id for entry in own))[:-_UPLOADED_SAVES_KEPT]
         self.evict_all(lambda entry: entry.stamp.save_id in old)
 
-    def left_behind(self) -> list[Spilled]:
-        """This node's saves that still need uploading and that no process is working on."""
-        return [e for e in self.entries() if not (e.is_copy or e.is_rolling or e.is_uploaded() or e.is_in_use())]
-
     def copies(self, save_id: str, url: str) -> list[tuple[Store, str]]:
         """The local files that may equal the stored file `url` of that save."""
         entries = [entry for entry in self.entries() if entry.stamp.save_id == save_id]

@@ -90,7 +90,11 @@ class StoredRuns:
             (self._store.create if features.exclusive_create and not anew else self._store.put)(url, run)
         return self._marker(folder)
 
-    def judge(self, save: TierSave, is_newest: bool) -> Verdict:
+    def judge_all(self, saves: list[TierSave]) -> list[Verdict]:
+        """The `saves` come oldest first."""
+        return [self._judge(save, save.first.stamp.step == saves[-1].first.stamp.step) for save in saves]
+
+    def _judge(self, save: TierSave, is_newest: bool) -> Verdict:
         first, was_uploaded = save.first, any(held.is_uploaded for held in save.copies)
         if first.origin and self.is_deleted(first.origin):
             return Verdict.FOREIGN

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from harness import LOOPBACK_ONLY, cpu_deepspeed, forks
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
-from lightning_async_ckpt.checkpointer.checkpointer import Continuous
+from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
 from tests.noisy import WIDTH, Samples, loss_of, network, seed, shuffled
 from tests.support import assert_same, new_process
 
@@ -182,8 +182,8 @@ def after_a_forward_pass_that_has_moved_the_buffers(script):
     ],
 )
 def test_a_step_that_may_be_half_done_is_never_stored(leave, monkeypatch):
-    abandoned, abandon = [], Continuous.abandon
-    monkeypatch.setattr(Continuous, "abandon", lambda self: (abandoned.append(self), abandon(self)))
+    abandoned, abandon = [], BaseCheckpointer.abandon
+    monkeypatch.setattr(BaseCheckpointer, "abandon", lambda self: (abandoned.append(self), abandon(self)))
     with suppress(AssertionError):
         leave(Script("run", norm=True))
     assert stored() == [] and len(abandoned) == 1

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt._util.signal_handlers import EXIT_STATUS, Handlers, is_main_thread
+from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.distributed.votes import Vote
 
 from . import launchers, slurm
@@ -60,6 +61,13 @@ class Notice:
         elif is_main_thread():
             launchers.has_left.clear()
             self._listener = _Listener(self, grace, outlook)
+
+    def expect_steps(self) -> None:
+        """The set-up is over."""
+
+    def has_new_warning(self, ranks: Ranks) -> bool:
+        """On every rank, between steps: whether a node will go soon, though the job is not asked to stop."""
+        return False
 
     def requeue_on(self, number: int | None) -> None:
         """Where the framework has been told SLURM's signal, or `None` not to requeue. The default is SIGUSR1."""

@@ -4,9 +4,10 @@ The decisions are those of `lineage`. This brings them the store, the tiers and 
 """
 
 import socket
+import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -20,24 +21,14 @@ from lightning_async_ckpt.recovery.fallback import load_first_whole
 from lightning_async_ckpt.settings import ALLOW_CHANGES, Place, read_allow_changes
 from lightning_async_ckpt.storage import urls
 
-from ..policies.budget import Policy
+from ..policies.policy import Policy
 from ..saving.run import TrainingRun
-from . import description
+from ..series import Series
+from ..subject import Subject
+from . import description, folds
 from .goodness import has_nan
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Script:
-    """What only the adapter knows of the job."""
-
-    modules: Callable[[], Sequence[Any]]
-    optimizers: Callable[[], Sequence[Any]]
-    schedulers: Callable[[], Sequence[Any]]
-    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
-    follows_another: bool = False  # which this process has finished in the same folder
-    searched: frozenset[str] = frozenset()  # settings that the script does not choose, and so cannot change
 
 
 def newest_first(saver: Saver, folder: str) -> list[str]:
@@ -56,16 +47,18 @@ def _start_of(line: Line, folder: str) -> list[str]:
 class Attempt:
     """Make it on every rank, and call its methods on every rank unless they say otherwise."""
 
-    def __init__(self, run: TrainingRun, folder: str, policy: Policy, script: Script) -> None:
-        self._run, self._folder, self._policy, self._script = run, folder, policy, script
+    def __init__(self, run: TrainingRun, subject: Subject, series: Series, policy: Policy) -> None:
+        self._run, self._subject, self._series, self._policy = run, subject, series, policy
+        self.folder, self._follows_another = folds.place(series.folder, subject.earlier_runs, series.splits_folds)
+        self._keep = policy.keep if series.is_rotated else sys.maxsize
         self._allows_changes = policy.allow_changes or read_allow_changes()
-        self._is_offline = folder in run.saver.view.unreachable
+        self._is_offline = self._begins_anew = False
         self._line = Line(Record(), ())
+        self._loaded: str | None = None
         self._own: experiment.Description = {"ranks": run.ranks.count, "seed": description.seed()}
-        chosen = {name: value for name, value in script.hyperparameters.items() if name not in script.searched}
+        chosen = {name: value for name, value in subject.hyperparameters.items() if name not in subject.searched}
         self._own["hyperparameters"] = description.hyperparameters_of(chosen)
         self._resumed: experiment.Description = {}  # of the job that saved what this one has loaded
-        self.is_claimed = False
 
     @property
     def number(self) -> int:
@@ -73,47 +66,63 @@ class Attempt:
 
     def url_for(self, step: int) -> str:
         may_be_taken = self._is_offline and self._line.record.line > 1  # by an abandoned line, which we cannot list
-        return urls.join(self._folder, self._line.name_for(step, may_be_taken))
+        return urls.join(self.folder, self._series.name_for(self._line, step, may_be_taken))
+
+    def owns(self, url: str) -> bool:
+        return urls.is_inside(url, self.folder) and self._series.owns(urls.relative(url, self.folder))
+
+    def _candidates(self) -> list[str]:
+        return [urls.join(self.folder, saved.name) for saved in self._line.candidates()]
+
+    def start_over(self) -> None:
+        """Ahead of `resume`, or in its place: abandon the run's current line."""
+        self._begins_anew = True
+        self._look(None)
+
+    def _look(self, start: Place | None) -> None:
+        self._is_offline = self.folder in self._run.saver.view.unreachable
+        self._own["shapes"] = description.shapes_of(self._subject.modules())
+        self._line = self._run.ranks.from_first(lambda: self._read(start))
 
     def resume(self, load: Callable[[Any], T], start: Place | None, otherwise: Iterable[str]) -> T | None:
         """Load the run's newest good checkpoint, or else the one at which its line begins, or one of `otherwise`."""
-        run, folder = self._run, self._folder
-        self._own["shapes"] = description.shapes_of(self._script.modules())
-        self._line = line = run.ranks.from_first(lambda: self._read(start))
-        own = [urls.join(folder, saved.name) for saved in line.candidates()]
+        self._look(start)
+        run, folder, line, own = self._run, self.folder, self._line, self._candidates()
         if not own and line.record.start:
             (url,) = _start_of(line, folder)
             self._say(f"The run in {folder} begins at {url}.")
             self._meet(url)
             return load(start or url)
-        if not own and (damaged := line.damaged()):
+        if not own and not self._begins_anew and (damaged := line.damaged()):
             problem = damaged[0].problem or f"{urls.join(folder, damaged[0].name)} is damaged."
             raise CorruptCheckpointError(f"{problem} There is no other whole checkpoint to resume from.")
         for saved in line.damaged() if run.ranks.rank == 0 else ():
             log.warning("Passing over a damaged checkpoint: %s", redact(saved.problem or saved.name))
         if start and own:
             self._say(f"The run has gone on since {start}, where it began.")
-        candidates = iter(own) if own else chain(otherwise, self._say_it_is_fresh())
+        candidates = iter(own) if own else chain(() if self._begins_anew else otherwise, self._say_it_is_fresh())
         return load_first_whole(run.saver, run.ranks, candidates, lambda url: self._try(load, url), run.tiers)
 
     def _say_it_is_fresh(self) -> Iterator[str]:
-        self._say(f"There is no checkpoint to resume in {self._folder}, so a new run starts at step 0.")
+        self._say(f"There is no checkpoint to resume in {self.folder}, so a new run starts at step 0.")
         yield from ()
 
     def _read(self, start: Place | None) -> Line:
-        saver, folder, tiers = self._run.saver, self._folder, self._run.tiers
+        saver, folder, tiers = self._run.saver, self.folder, self._run.tiers
         with saver.waiting_for(f"the list of {folder}"):
             store = saver.store(folder)
             # An attempt that began while the store was down has its record only in the tiers.
             record = max([attempts.newest(store, folder), *self._records_in_tiers()], key=lambda each: each.attempt)
             found = [
                 replace(saved, is_stored=not (tiers and tiers.recovery.is_ahead(urls.join(folder, saved.name))))
-                for saved in listing.saved_in(store, folder, record)
+                for saved in self._series.saved_in(store, folder, record)
             ]
+            if self._begins_anew:
+                record = Line(record, found).abandon()
             return Line(record, found, self._identify(start, record.start) if start else None)
 
     def _records_in_tiers(self) -> list[Record]:
-        texts = self._run.tiers.recovery.records(self._folder) if self._run.tiers else []
+        texts = self._run.tiers.recovery.records(self.folder) if self._run.tiers else []
         return [Record.decode(text, "in the tier") for text in set(texts)]
 
     def _identify(self, place: Place, recorded: Start | None) -> Start:
@@ -121,13 +130,13 @@ class Attempt:
         if urls.scheme(str(place)) in ("http", "https"):
             return Start(redact(str(place).partition("?")[0]))
         url = saver.access.locate(place)
-        start = Start(urls.name(url) if urls.parent(url) == self._folder else redact(url))
+        start = Start(urls.name(url) if urls.parent(url) == self.folder else redact(url))
         if recorded and recorded.is_same(start):
             return recorded
         return replace(start, fingerprint=listing.fingerprint(saver.store(url), url))
 
     def _saved_at(self, url: str) -> Saved | None:
-        return self._line.find(urls.name(url)) if urls.parent(url) == self._folder else None
+        return self._line.find(urls.relative(url, self.folder)) if urls.is_inside(url, self.folder) else None
 
     def is_on_line(self, url: str) -> bool:
         """Whether loading `url` continues the run, rather than beginning a line."""
@@ -139,15 +148,18 @@ class Attempt:
         try:
             loaded = load(url)
             # An earlier release stored whatever it was given.
-            if saved and not saved.attempt and has_nan(self._script.modules(), self._run.ranks):
+            if saved and not saved.attempt and has_nan(self._subject.modules(), self._run.ranks):
                 raise CorruptCheckpointError(f"{url} is not finite: a trained parameter holds NaN.")
         except CorruptCheckpointError:
             if saved:
                 self._line.reject(saved)
-            if self._run.position:
-                self._run.position.loaded = None
             raise
+        self._loaded = url
         return loaded
+
+    def announce_resume(self) -> None:
+        if self._loaded:
+            self._series.after_resume(self._loaded, self._candidates())
 
     def _meet(self, url: str) -> None:
         """Before `url` is loaded."""
@@ -158,7 +170,7 @@ class Attempt:
                 return {}
             record = next((each for each in self._records_in_tiers() if each.attempt == saved.attempt), None)
             if not (record or self._is_offline):
-                record = attempts.read(self._run.saver.store(self._folder), self._folder, saved.attempt)
+                record = attempts.read(self._run.saver.store(self.folder), self.folder, saved.attempt)
             return (record or self._line.record).experiment
 
         self._resumed = self._run.ranks.from_first(experiment_of)
@@ -167,12 +179,12 @@ class Attempt:
     def note_optimizers(self) -> None:
         """Once they exist, and before a load or a callback changes their settings."""
         if "optimizers" not in self._own:
-            self._own["optimizers"] = description.settings_of(self._script.optimizers(), self._script.searched)
+            self._own["optimizers"] = description.settings_of(self._subject.optimizers(), self._subject.searched)
             self._refuse_another()
 
     def _refuse_another(self, trains_nothing: bool = False) -> None:
         def compare() -> None:
-            is_sharded = self._run.state.is_sharded or description.has_flat_shards(self._script.modules())
+            is_sharded = self._run.state.is_sharded or description.has_flat_shards(self._subject.modules())
             found = experiment.grounds_to_refuse(self._resumed, self._own, is_sharded, trains_nothing)
             if not found:
                 return
@@ -184,26 +196,26 @@ class Attempt:
             else:
                 cure += f" If this job can load that run's checkpoints, {_HOW_TO_ALLOW}."
             holds = "a finished run of another experiment" if trains_nothing else "another experiment"
-            raise SettingsError(f"{self._folder} holds {holds}: {experiment.in_words(found)}. It is unchanged. {cure}")
+            raise SettingsError(f"{self.folder} holds {holds}: {experiment.in_words(found)}. It is unchanged. {cure}")
 
         if self._resumed and not self._allows_changes:
             self._run.ranks.from_first(compare)
 
     def train_nothing(self) -> None:
         """In place of `claim`, where the run had finished."""
-        if self._script.follows_another:
+        if self._follows_another:
             raise SettingsError(
-                f"This process has already finished a run in {self._folder}, so the next model would take over its "
+                f"This process has already finished a run in {self.folder}, so the next model would take over its "
                 "weights and train nothing. Give each fold or stage a folder of its own."
             )
         self._refuse_another(trains_nothing=True)
-        self._say(f"The run in {self._folder} has reached its limit, so nothing is trained.")
+        self._say(f"The run in {self.folder} has reached its limit, so nothing is trained.")
 
     def claim(self) -> None:
         """After the load, when the first step begins. From here on, earlier jobs can neither commit nor remove."""
-        run, folder, policy = self._run, self._folder, self._policy
+        run, folder, policy = self._run, self.folder, self._policy
         self._take_changes()
-        record = self._line.claim(policy.keep, policy.keep_every)
+        record = self._line.claim(self._keep, policy.keep_every)
 
         def write() -> Record:
             own = replace(record, owner=uuid.uuid4().hex, host=socket.gethostname(), experiment=self._own)
@@ -214,18 +226,18 @@ class Attempt:
             return own
 
         record = run.ranks.from_first(write)
-        run.saver.operations.claim, self.is_claimed = self._claim_of(record), True
+        run.saver.operations.claim = self._claim_of(record)
         if run.tiers:
             run.tiers.carry(folder, record)
 
     def _claim_of(self, record: Record) -> attempts.Claim:
-        return attempts.Claim(self._run.saver.access.spec(self._folder), self._folder, record, not self._is_offline)
+        return attempts.Claim(self._run.saver.access.spec(self.folder), self.folder, record, not self._is_offline)
 
     def _take_changes(self) -> None:
         changes = experiment.differences(self._resumed, self._own)
         undone = [change for change in changes if change.setting and not self._allows_changes]
         if self._allows_changes:
-            description.apply(changes, self._script.optimizers(), self._script.schedulers())
+            description.apply(changes, self._subject.optimizers(), self._subject.schedulers())
         if (others := [change for change in changes if change not in undone]) and self._run.ranks.rank == 0:
             log.warning("The run goes on with changes: %s.", experiment.in_words(others))
         if undone and self._run.ranks.rank == 0:
@@ -234,14 +246,14 @@ class Attempt:
 
     def note_commit(self, url: str, step: int) -> None:
         """On rank 0 alone, when the store has got a save."""
-        for name in self._line.commit(urls.name(url), step, self._policy.keep):
-            self._run.remove(urls.join(self._folder, name))
+        for name in self._line.commit(urls.relative(url, self.folder), step, self._keep):
+            self._run.remove(urls.join(self.folder, name))
 
     def newest(self) -> tuple[str, int | None] | None:
         """On rank 0, from any thread: what a restart would load, and its step."""
         for saved in self._line.candidates()[:1]:
-            return urls.join(self._folder, saved.name), saved.step
-        return next(((url, None) for url in _start_of(self._line, self._folder)), None)
+            return urls.join(self.folder, saved.name), saved.step
+        return next(((url, None) for url in _start_of(self._line, self.folder)), None)
 
     def _say(self, text: str) -> None:
         if self._run.ranks.rank == 0:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_async_ckpt.settings import Settings
 from lightning_async_ckpt.storage import urls
 
 # By folder, what each run has trained with: a model and a Trainer, or a loop's modules and optimizers.
@@ -34,13 +33,9 @@ def note_finished(folder: str, owners: Sequence[Any]) -> None:
         _finished[folder].append([weakref.ref(owner) for owner in owners])
 
 
-def place(folder: str, known: Mapping[str, int], is_from_variable: bool) -> tuple[str, bool]:
+def place(folder: str, known: Mapping[str, int], splits_folds: bool) -> tuple[str, bool]:
     """The run's own folder, and whether another of this process has finished there."""
     number = known.get(folder, 0)
-    if number and is_from_variable:
+    if number and splits_folds:
         return urls.join(folder, f"fit-{number + 1}"), False
     return folder, number > 0
-
-
-def url_is_from_variable(settings: Settings) -> bool:
-    return bool(settings.url) and settings.url == Settings.read().url

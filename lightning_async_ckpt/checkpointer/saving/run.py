@@ -1,14 +1,14 @@
-"""One training run, from its set-up to its last commit. An adapter only says when."""
+"""Save a model in training: defer what may be copied late, use the tiers, and wait on all ranks together."""
 
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -29,15 +29,10 @@ from lightning_async_ckpt.snapshot.capture import RankFiles
 from lightning_async_ckpt.snapshot.ownership import Ownership, Regions
 from lightning_async_ckpt.storage import urls
 
-from ..notices.notice import Notice
-from ..position.tracker import Position
 from .fence import Guard
 from .folders import check_folder
 from .names import Names
 from .state import TrainingState
-
-if TYPE_CHECKING:
-    from ..checkpointer import Continuous
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -49,13 +44,6 @@ class TrainingRun:
         self.saver, self.ranks, self.state = saver, ranks, state
         self.saves_here = state.is_sharded or ranks.rank == 0
         self.guard, self.names = Guard(saver.fence), Names(saver)
-        self.position: Position | None = None  # kept only for those who resume exactly
-        # For an adapter whose framework has no hook at just these points.
-        self.after_batch: list[Callable[..., None]] = []
-        self.after_training: list[Callable[[], None]] = []
-        self.notice: Notice | None = None  # takes the signals, where the run saves on them
-        self.continuous: Continuous | None = None
-        self.folder: str | None = None  # of its continuous checkpoints
         self.exception: BaseException | None = None  # that is ending the run
         self.tiers: RunTiers | None = None
         self._prepared: list[str] = []
@@ -231,15 +219,13 @@ class TrainingRun:
             self.saver.finish(progress=self.ranks.rank == 0, keep_warm=keep_warm)
             is_finished = True
         finally:
-            if self.continuous:
-                self.continuous.let_go()
             if self.tiers:
                 self.tiers.close(is_finished)
 
-    def abandon(self) -> None:
+    def abandon(self, resumes_by_itself: bool = False) -> None:
         """After `exception`: let pending saves land, without raising over the cause."""
         saver = self.saver
-        interrupted = not isinstance(self.exception, Exception) or self._restart_needs_no_upload()
+        interrupted = not isinstance(self.exception, Exception) or (resumes_by_itself and self._tiers_are_enough())
         try:
             with _interruptible():
                 self._let_go()
@@ -252,15 +238,13 @@ class TrainingRun:
             saver.close()
             log.warning("Abandoned the pending checkpoints.")
         finally:
-            if self.continuous:
-                self.continuous.abandon()
             if self.tiers:
                 self.tiers.close(is_finished=False)
 
-    def _restart_needs_no_upload(self) -> bool:
+    def _tiers_are_enough(self) -> bool:
         """A continuous run goes on from the tiers, so a slow or dead store must not keep the failed job alive."""
         saves = [urls.name(ticket.url) for ticket in self.saver.pending() if ticket.action == "save"]
-        return bool(self.tiers and self.notice) and all(map(catalog.CONTINUOUS.fullmatch, saves))
+        return bool(self.tiers) and all(map(catalog.CONTINUOUS.fullmatch, saves))
 
 
 @contextmanager

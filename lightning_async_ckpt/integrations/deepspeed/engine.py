@@ -5,57 +5,41 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
+
+from typing_extensions import Unpack
 
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
-from lightning_async_ckpt.checkpointer.policies.budget import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.loop import LoopCheckpointer
+from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
-from lightning_async_ckpt.checkpointer.subject import Subject
 from lightning_async_ckpt.core.options import SaveOptions
 from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import NoCheckpointError
 from lightning_async_ckpt.format.styles import LIGHTNING_TAG
-from lightning_async_ckpt.settings import Defer, Place, Settings, Size, keywords_among
+from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
 from lightning_async_ckpt.sharded.deepspeed import full_file, internals
 from lightning_async_ckpt.sharded.deepspeed.format import DeepSpeedFormat
 from lightning_async_ckpt.snapshot.capture import RankFiles
 
+from ..ray.worker import new_notice, series_at
+
 _ATTACHED = "_async_checkpoints"
 
 
-def attach(
-    engine: Any,
-    url: Place | None = None,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
-    filesystem: Any = None,
-    memory_budget: Size | None = None,
-    when_full: Literal["wait", "supersede"] | None = None,
-    defer: Defer = "default",
-    on_error: Literal["raise", "warn"] | None = None,
-    consolidate: bool | None = None,
-    part_size: Size | None = None,
-    concurrency: int | None = None,
-    bandwidth: Size | None = None,
-    reuse: bool | None = None,
-    retry_timeout: float | None = None,
-    commit_timeout: float | None = None,
-    grace: float | None = None,
-    spill_dir: Place | None = None,
-    spill_limit: Size | None = None,
-    device_clone: bool | None = None,
-    peer_copies: int | None = None,
-    **unknown: Any,
-) -> "EngineCheckpoints":
+def attach(engine: Any, url: Place | None = None, **settings: Unpack[SettingsKeywords]) -> "EngineCheckpoints":
     """On every rank. Makes `engine.save_checkpoint` return at once, and both it and `load_checkpoint` take URLs.
+
+        checkpoints = attach(engine)
+        engine.save_checkpoint("s3://bucket/run")
 
     If `url` is given, it is checked now, and not at the first save. An earlier `attach` of this engine is closed.
     """
-    return EngineCheckpoints(engine, Settings.read(**keywords_among(locals())))
+    return EngineCheckpoints(engine, Settings.read(url=url, **settings))
 
 
 class EngineCheckpoints:
@@ -113,7 +97,12 @@ class EngineCheckpoints:
         keep_every: int | None = DEFAULT.keep_every,
         allow_changes: bool = False,
     ) -> ContinuousBatches:
-        """`ContinuousCheckpoint` for this engine: train on the batches of the result."""
+        """Wraps a DataLoader: restores the last checkpoint, yields the remaining batches, and saves between steps.
+
+            for batch in attach(engine, "s3://bucket/run").continuous(loader, epochs=3):
+
+        The other keywords are those of `ContinuousCheckpoint`.
+        """
 
         def save(url: str, extras: dict[str, Any], options: dict[str, Any]) -> Ticket:
             # Shards, whatever `consolidate` says: an exact resume needs the optimizer's state.
@@ -124,11 +113,11 @@ class EngineCheckpoints:
         def load(url: str) -> Any:
             return self._engine.load_checkpoint(url)[1]
 
-        policy, batches_per_step = (
-            Policy(overhead, upload_interval, keep, keep_every, allow_changes),
-            self._engine.gradient_accumulation_steps(),
-        )
-        return ContinuousBatches(self._run, Subject(save, load), loader, dirpath, policy, epochs, batches_per_step)
+        policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
+        series = series_at(self._run, dirpath, "continuous")
+        checkpointer = LoopCheckpointer(self._run, save, load, series, policy, new_notice())
+        self._attachment.callback(checkpointer.let_go)
+        return ContinuousBatches(checkpointer, loader, epochs, None, self._engine.gradient_accumulation_steps())
 
     def _options(self) -> SaveOptions:
         return SaveOptions(self._engine.global_steps, barrier_follows=True, started=time.perf_counter())

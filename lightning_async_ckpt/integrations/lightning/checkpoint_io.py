@@ -4,13 +4,14 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
 from lightning_async_ckpt._util.patching import shadowed
+from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.saving.state import TrainingState
 from lightning_async_ckpt.core.options import SaveOptions
@@ -43,6 +44,7 @@ class PluginBase(CheckpointIO):
         self.toggled = False  # installed by the environment variable, in a script that does not know of it
         self.redirects = Redirects()  # the script's own folders, and where the variable sends them
         self.fit: TrainingRun | None = None
+        self.checkpointers: list[BaseCheckpointer] = []  # of that `fit`; the first resumes it
         self.fabric_run: TrainingRun | None = None
         self.last_ticket: Ticket | None = None
         # Lightning's calls have no room for these, so `saving` carries them past it.
@@ -51,7 +53,25 @@ class PluginBase(CheckpointIO):
         self._fetched: dict[str, Buffers] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | dict.fromkeys(("fit", "fabric_run", "last_ticket", "_tickets"))
+        return self.__dict__ | dict.fromkeys(("fit", "fabric_run", "last_ticket", "_tickets")) | {"checkpointers": []}
+
+    @property
+    def checkpointer(self) -> BaseCheckpointer | None:
+        return next(iter(self.checkpointers), None)
+
+    def add_checkpointer(self, checkpointer: BaseCheckpointer) -> None:
+        """A ContinuousCheckpoint goes ahead of Ray's callback."""
+        self.checkpointers.insert(0 if checkpointer.series.is_rotated else len(self.checkpointers), checkpointer)
+
+    def close_fit(self) -> None:
+        run, checkpointers, self.fit, self.checkpointers = self.fit, self.checkpointers, None, []
+        with ExitStack() as afterwards:
+            for checkpointer in checkpointers:
+                afterwards.callback(checkpointer.abandon if run and run.exception else checkpointer.let_go)
+            if run and run.exception:
+                run.abandon(resumes_by_itself=bool(checkpointers))
+            elif run:
+                run.close(keep_warm=True)
 
     @contextmanager
     def saving(self, **options: Any) -> Iterator[list[Ticket]]:
@@ -177,14 +197,19 @@ class PluginBase(CheckpointIO):
         if self.fit is None:
             self.saver.finish()
         elif self.fit.exception is not None:
-            run, self.fit = self.fit, None
-            run.abandon()
+            self.close_fit()
 
 
 def plugin_of(owner: Any) -> PluginBase | None:
     """Of a Trainer, a Fabric or a strategy."""
     io = checkpoint_io_of(owner)
     return io if isinstance(io, PluginBase) else None
+
+
+def checkpointers_of(trainer: Any) -> list[Any]:
+    """There are none while the Tuner, which takes the callbacks out, makes its trial steps."""
+    io, present = plugin_of(trainer), [getattr(callback, "checkpointer", None) for callback in trainer.callbacks]
+    return [checkpointer for checkpointer in io.checkpointers if checkpointer in present] if io else []
 
 
 def run_of(trainer: Any) -> TrainingRun | None:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from typing_extensions import Unpack
 
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
-from lightning_async_ckpt.checkpointer.policies.budget import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
 from lightning_async_ckpt.errors import SettingsError
 from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
 
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 class AsyncS3CheckpointIO(PluginBase):
     """Saves checkpoints while training goes on. Outside `fit` and `Fabric.save`, a save returns once committed.
+
+        Trainer(plugins=[AsyncS3CheckpointIO("s3://bucket/run")]).fit(model)
 
     `url` is where checkpoints go when the script names no place of its own. `storage_options` are fsspec's;
     `filesystem` is an fsspec or pyarrow filesystem. A setting that is left out comes from its variable, or else from
@@ -46,13 +48,16 @@ class AsyncS3CheckpointIO(PluginBase):
         keep_every: int | None = DEFAULT.keep_every,
         allow_changes: bool = False,
     ) -> ContinuousBatches:
-        """`ContinuousCheckpoint` for Fabric: train on the batches of the result. `state` is as for `fabric.save`."""
+        """Wraps a DataLoader: restores the last checkpoint, yields the remaining batches, and saves between steps.
+
+            for batch in io.continuous(fabric, {"model": model, "optimizer": optimizer}, loader, epochs=3):
+
+        `state` is as for `fabric.save`. The other keywords are those of `ContinuousCheckpoint`.
+        """
         policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
         if plugin_of(fabric) is not self:
             raise SettingsError("This needs the Fabric that has this plugin: Fabric(plugins=[io]).")
-        batches: ContinuousBatches = fabric._continuous(
-            state, loader, place=dirpath, policy=policy, epochs=epochs, batches_per_step=batches_per_step
-        )
+        batches: ContinuousBatches = fabric._continuous(state, loader, dirpath, policy, epochs, batches_per_step)
         return batches
 
     def load_module(self, module_class: type[T], place: Place, **keywords: Any) -> T:

@@ -8,6 +8,7 @@ from typing import Any
 from ray.train.v2._internal.execution import context
 
 from lightning_async_ckpt._util.patching import wrap
+from lightning_async_ckpt.errors import NotFiniteError
 
 Report = dict[str, Any]
 _MARK = "_async_checkpoints"
@@ -50,4 +51,11 @@ def _wrap_report() -> None:
             amend(bound.arguments)
         original(*bound.args, **bound.kwargs)
 
+    def upload(original: Callable[..., Any], current: Any, name: str, metrics: Any, *rest: Any, **keywords: Any) -> Any:
+        try:
+            return original(current, name, metrics, *rest, **keywords)
+        except NotFiniteError:  # a report cannot be withdrawn, but it can go without its checkpoint
+            return original(current, name, metrics)
+
     wrap(context.TrainContext, "report", report)
+    wrap(context.TrainContext, "_upload_checkpoint", upload)

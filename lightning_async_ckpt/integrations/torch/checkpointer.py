@@ -6,24 +6,27 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
+from typing_extensions import Unpack
+
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
-from lightning_async_ckpt.checkpointer.policies.budget import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.loop import LoopCheckpointer
+from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.step_watch import StepWatch
-from lightning_async_ckpt.checkpointer.subject import ContinuousSteps, Extras, Subject
+from lightning_async_ckpt.checkpointer.subject import Extras, Options
 from lightning_async_ckpt.core.options import SaveOptions
 from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import SettingsError
-from lightning_async_ckpt.format import catalog
-from lightning_async_ckpt.settings import VARIABLE, Place, Settings
+from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
 from lightning_async_ckpt.storage import urls
 
+from ..ray.worker import new_notice, series_at
 from .state import PlainState
 
 
-class Checkpointer:
+class Checkpointer(LoopCheckpointer):
     """Saves `state` while training goes on and on SIGTERM, and resumes it when the script runs again.
 
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
@@ -33,7 +36,9 @@ class Checkpointer:
 
     Make it on every rank, after `init_process_group`. `state` holds anything with a `state_dict`, tensors and plain
     values. `start` is a checkpoint at which a new run begins. The other keywords are those of `ContinuousCheckpoint`,
-    `torch.load`'s `weights_only`, and the settings of docs/settings.md.
+    `torch.load`'s `weights_only`, and the settings.
+
+    In a Ray Train function, Ray hears of each committed checkpoint, and `url=None` means the run's own storage.
     """
 
     def __init__(
@@ -48,23 +53,15 @@ class Checkpointer:
         keep_every: int | None = DEFAULT.keep_every,
         allow_changes: bool = False,
         weights_only: bool = True,
-        **settings: Any,
+        **settings: Unpack[SettingsKeywords],
     ) -> None:
-        self._policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
-        self._url, self._start, self._state = url, start, PlainState.of(state, weights_only)
-        self.saver = Saver(Settings.read(url=url, **settings))
-        if not self.saver.settings.url:
-            raise SettingsError(f"Checkpointer has no folder. Give it one, or put a URL in {VARIABLE}.")
-        self._run = TrainingRun(self.saver, Ranks.current(), self._state.trained)
-        self._subject = Subject(self._save, self._load, state, self._run.step)
-        self._loop: ContinuousBatches | ContinuousSteps | None = None
+        policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
+        self._plain, self.saver = PlainState.of(state, weights_only), Saver(Settings.read(url=url, **settings))
+        run = TrainingRun(self.saver, Ranks.current(), self._plain.trained)
+        series = series_at(run, url, "Checkpointer", self._metrics)
+        super().__init__(run, self._save, self._load, series, policy, new_notice(), state, start)
+        self._has_loop, self._restored_step = False, 0
         self._watch: StepWatch | None = None
-        self._restored_step = 0
-
-    @property
-    def step(self) -> int:
-        """The steps so far, those before a restart included."""
-        return self._loop.step if self._loop else 0
 
     def continuous(
         self, loader: Any, *, epochs: int | None = None, steps: int | None = None, batches_per_step: int = 1
@@ -76,11 +73,7 @@ class Checkpointer:
         It ends after `epochs` or `steps`, whichever comes first, and without either it never does.
         """
         self._prepare_loop()
-        limits: dict[str, Any] = {"epochs": epochs, "steps": steps, "batches_per_step": batches_per_step}
-        self._loop = ContinuousBatches(
-            self._run, self._subject, loader, self._url, self._policy, start=self._start, **limits
-        )
-        return self._loop
+        return ContinuousBatches(self, loader, epochs, steps, batches_per_step)
 
     def restore(self) -> int:
         """For a loop of another shape. Loads the last checkpoint and its RNG state, and returns the steps done.
@@ -92,22 +85,26 @@ class Checkpointer:
         Leaving the `with` block commits the last step.
         """
         self._prepare_loop()
-        self._loop = loop = ContinuousSteps(self._run, self._subject, self._url, self._policy)
-        loop.resume(self._start)
-        loop.begin()
-        if record := loop.position.loaded:
+        self.set_up()
+        self.resume_loop()
+        self.begin(self.step)
+        if record := self.position.loaded:
             record["batches"] = None  # the script finds its place in the data
-            loop.position.restore(loop.data)
-        self._watch, self._restored_step = StepWatch(self._run.state, {}), loop.step
-        return loop.step
+            self.position.restore(self.data)
+        self._watch, self._restored_step = StepWatch(self.run.state, {}), self.step
+        return self.step
 
     def after_step(self) -> None:
         """Call it last in each step. It saves when one is due. On a notice it commits this step and exits with 143."""
-        if not (isinstance(self._loop, ContinuousSteps) and self._watch):
+        if not self._watch:
             raise SettingsError("Call `restore()` before `after_step()`. A loop over `continuous(...)` needs neither.")
-        self._loop.batches += 1
+        self.batches += 1
         self._watch.before_batch()
-        self._loop.after_batch()
+        self.after_loop_batch()
+
+    def after_loop_batch(self) -> None:
+        self.run.step(self.step)
+        super().after_loop_batch()
 
     def save(self, name: str) -> Ticket | None:
         """On every rank. Saves the state under a name in the run's folder, or at a URL, and returns at once.
@@ -116,21 +113,14 @@ class Checkpointer:
 
         Ranks that store something get a ticket. Retention never removes such a checkpoint.
         """
-        if catalog.CONTINUOUS.fullmatch(name):
+        if self.series.owns(name):
             raise SettingsError(f"{name} is a name of the run's own checkpoints. Choose another.")
-        folder = self._run.folder or self.saver.access.locate(self.saver.settings.url or "")
-        url = name if urls.scheme(name) or name.startswith("/") else urls.join(folder, name)
+        url = name if urls.scheme(name) or name.startswith("/") else urls.join(self.attempt.folder, name)
         return self._save(url, {"global_step": self.step}, {})
-
-    def save_and_stop(self) -> None:
-        """From any thread of any rank, once the loop has begun: do as on SIGTERM."""
-        if self._loop is None:
-            raise SettingsError("There is no loop to stop yet. Call `continuous(...)` or `restore()` first.")
-        self._loop.save_and_stop()
 
     def wait(self) -> None:
         """On every rank. Returns when all saves are committed, and raises CheckpointError if one has failed."""
-        self._run.drain()
+        self.run.drain()
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -140,38 +130,42 @@ class Checkpointer:
     ) -> None:
         try:
             if error is None:
-                self._finish()
+                self._end_block()
         except BaseException as own:
             error = own
             raise
         finally:
             if self._watch:
                 self._watch.close()
-            self._run.exception = error
-            (self._run.abandon if error else self._run.close)()
+            self.run.exception = error
+            try:
+                self.run.abandon(resumes_by_itself=self._has_loop) if error else self.run.close()
+            finally:
+                self.let_go() if self.is_over else self.abandon()
 
-    def _finish(self) -> None:
-        if isinstance(loop := self._loop, ContinuousSteps) and self._watch:
-            # A step that `after_step` has not followed may be half done.
-            if self._run.ranks.any(self._watch.has_stepped):
-                loop.abandon()
-            else:
-                loop.end(has_trained=loop.step > self._restored_step)
-        elif isinstance(loop, ContinuousBatches):
-            loop.close()
-        self._run.drain()
+    def _end_block(self) -> None:
+        # A step that `after_step` has not followed may be half done.
+        if self._watch and not self.run.ranks.any(self._watch.has_stepped):
+            self.end_loop(has_trained=self.step > self._restored_step)
+        self.run.drain()
 
     def _prepare_loop(self) -> None:
-        if self._loop:
+        if self._has_loop:
             raise SettingsError("A Checkpointer serves one loop: call `continuous(...)` or `restore()`, once.")
-        self._run.start(0)
+        self._has_loop = True
+        self.run.start(0)
 
-    def _save(self, url: str, extras: Extras, options: dict[str, Any]) -> Ticket | None:
-        run, usual = self._run, SaveOptions(self.step, barrier_follows=True, started=time.perf_counter())
-        files = self._state.collect(run.ranks, extras)
+    def _metrics(self) -> dict[str, Any]:
+        """For Ray: the numbers in the state."""
+        numbers = {name: value for name, value in self.state.items() if isinstance(value, int | float)}
+        return numbers | {"step": self.step}
+
+    def _save(self, url: str, extras: Extras, options: Options) -> Ticket | None:
+        run, usual = self.run, SaveOptions(self.step, barrier_follows=True, started=time.perf_counter())
+        files = self._plain.collect(run.ranks, extras)
         ticket = run.save(files, url, replace(usual, **options)) if files else None
         run.ranks.barrier()
         return ticket
 
     def _load(self, place: Place) -> Extras:
-        return self._state.load(self.saver, self._run.ranks, self.saver.access.locate(place))
+        return self._plain.load(self.saver, self.run.ranks, self.saver.access.locate(place))

@@ -1,11 +1,12 @@
 import pytest
 
-from lightning_async_ckpt.checkpointer.policies.budget import Policy, Schedule
+from lightning_async_ckpt.checkpointer.policies.budget import Budget
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 
 
 @pytest.mark.parametrize(("upload_interval", "expected"), [(0, 15), (60, 60)])
 def test_the_interval_counts_the_pause_and_the_slower_steps_but_no_validation(upload_interval, expected):
-    schedule = Schedule(Policy(overhead=0.01, upload_interval=upload_interval), now=0)
+    schedule = Budget(Policy(overhead=0.01, upload_interval=upload_interval), now=0)
     for seconds in (1, 1, 30, 1):
         schedule.note_step(seconds, is_uploading=False)
     schedule.note_save(now=100)

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness.proxy import RESET
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, ContinuousCheckpoint, CorruptCheckpointError
-from lightning_async_ckpt.checkpointer import checkpointer
+from lightning_async_ckpt.checkpointer import base
 from tests.models import Hook, trainer
 from tests.noisy import Noisy, Samples, seed, shuffled
 from tests.support import assert_same, eventually, new_process, part_of
@@ -191,7 +191,7 @@ def test_it_logs_the_interval_that_it_chose(caplog):
 
 
 def test_it_saves_ahead_of_a_validation_that_a_notice_may_not_outlast(monkeypatch):
-    monkeypatch.setattr(checkpointer, "_LONG_VALIDATION_SECONDS", 0.05)
+    monkeypatch.setattr(base, "_LONG_VALIDATION_SECONDS", 0.05)
     io = AsyncS3CheckpointIO()
     fit(
         ContinuousCheckpoint("run", keep=9),

@@ -21,6 +21,7 @@ def test_rays_private_names_are_where_we_expect_them():
     }
     assert amended <= set(inspect.signature(TrainContext.report).parameters)
     assert len(inspect.signature(StorageContext.persist_current_checkpoint).parameters) == 3
+    assert list(inspect.signature(TrainContext._upload_checkpoint).parameters)[2:4] == ["metrics", "checkpoint"]
     assert internals.worker_state() is None
 
 

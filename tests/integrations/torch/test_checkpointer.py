@@ -136,7 +136,7 @@ def test_a_named_save_is_a_stock_file_at_which_another_run_can_begin():
 def test_misuse_is_named():
     with pytest.raises(CheckpointError, match="state must be a dictionary"):
         Checkpointer("run", network())
-    with pytest.raises(CheckpointError, match="has no folder"):
+    with pytest.raises(CheckpointError, match="has no directory"):
         Checkpointer(None, Job().state)
     with pytest.raises(CheckpointError, match=r"Call `restore\(\)` before"), Checkpointer("run", Job().state) as run:
         run.after_step()

@@ -1,15 +1,12 @@
 """Callbacks that give their Trainer the plugin, if it has none."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.callbacks import Callback
 
-from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt._util.reporting import log, show_log
-from lightning_async_ckpt.checkpointer.position.tracker import KEY
-from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.errors import CheckpointError, redact
 from lightning_async_ckpt.settings import CONTINUOUS, NEED_THE_VARIABLE, VARIABLE, read_continuous, read_toggle
 
@@ -17,7 +14,6 @@ from .. import patches
 from ..checkpoint_io import plugin_of
 from ..classes import also_for_old_package
 from ..plugin import AsyncS3CheckpointIO
-from ..trainer.loops import load_position, record_position
 from . import fits
 
 Adapt = Callable[[AsyncS3CheckpointIO, list[Any]], list[str]]
@@ -64,37 +60,8 @@ class Installer(Callback):
 
 
 class NeedsPlugin(Installer):
-    """A callback that saves checkpoints of its own, from which a run continues exactly."""
-
-    only_adds_to_checkpoints = True
-    serves_last = False  # whether its candidates are also what `ckpt_path="last"` means
-    resumed: dict[str, Any] | None = None  # this rank's record in the checkpoint that was loaded
-    _records: Any = None
-
     def make_plugin(self) -> AsyncS3CheckpointIO:
         return AsyncS3CheckpointIO()
-
-    def resume_candidates(self, trainer: Any) -> Iterable[str]:
-        """On rank 0, where no `ckpt_path` names a file: what to try, in order."""
-        return ()
-
-    def save(
-        self, trainer: Any, url: str, options: dict[str, Any], between_epochs: bool, **notes: Any
-    ) -> Ticket | None:
-        """On every rank. The checkpoint gets each rank's position, and the `notes` come back when it is loaded."""
-        io = plugin_of(trainer)
-        assert io
-        records = record_position(trainer, between_epochs, **notes)
-        with shadowed(self, _records=records), io.saving(**options) as tickets:
-            trainer.save_checkpoint(url, weights_only=False)
-        return tickets[-1] if tickets else None
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._records:
-            checkpoint[KEY] = self._records
-
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self.resumed = load_position(trainer, checkpoint)
 
 
 class Switch(Installer):

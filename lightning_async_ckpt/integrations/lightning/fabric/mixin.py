@@ -9,13 +9,15 @@ import torch
 from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
+from lightning_async_ckpt.checkpointer.loop import LoopCheckpointer
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.saving.fence import Guard
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.saving.state import TrainingState
-from lightning_async_ckpt.checkpointer.subject import Subject
 from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import redact
+from lightning_async_ckpt.integrations.ray.worker import new_notice, series_at
 from lightning_async_ckpt.storage import urls
 
 from ..checkpoint_io import PluginBase, plugin_of
@@ -144,7 +146,9 @@ class FabricMixin(Mixin):
     def load_raw(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
         return self._load(self.stock.load_raw, path, *arguments, **keywords)
 
-    def _continuous(self, state: dict[str, Any], loader: Any, **keywords: Any) -> ContinuousBatches:
+    def _continuous(
+        self, state: dict[str, Any], loader: Any, place: Any, policy: Policy, epochs: int | None, per_step: int
+    ) -> ContinuousBatches:
         run, io = self._run(), self._plugin
 
         def save(url: str, extras: dict[str, Any], options: dict[str, Any]) -> Ticket | None:
@@ -163,7 +167,9 @@ class FabricMixin(Mixin):
         # Fabric's wrapper only sets the epoch and moves each batch, and would hide the sampler.
         inner, moves = getattr(loader, "_dataloader", loader), getattr(loader, "_device", None) is not None
         prepare = self.stock.to_device if moves else lambda batch: batch
-        return ContinuousBatches(run, Subject(save, load, state), inner, prepare=prepare, **keywords)
+        series = series_at(run, place, "continuous")
+        checkpointer = LoopCheckpointer(run, save, load, series, policy, new_notice(), state)
+        return ContinuousBatches(checkpointer, inner, epochs, None, per_step, prepare)
 
     def _wrap_with_setup(self, to_run: Any, *arguments: Any, **keywords: Any) -> Any:
         self._plugin.fabric_run = None  # one from before the launch knows nothing of the ranks

@@ -33,14 +33,13 @@ State = dict[str, Any]
 class BestFiles:
     """Make it on every rank. Only rank 0 knows of the files."""
 
-    def __init__(self, run: TrainingRun, callback: Any) -> None:
-        assert run.folder
+    def __init__(self, run: TrainingRun, run_folder: str, callback: Any) -> None:
         self._run, self._dirpath = run, str(callback.dirpath)
-        self._run_folder: str = run.folder
+        self._run_folder = run_folder
         self._folder, self._plain_author = run.saver.access.locate(callback.dirpath), author_of(callback)
         # The same in each start, and in no other run that shares the folder.
         self.author = f"{self._plain_author}:{run.ranks.gather(uuid.uuid4().hex[:12])[0]}"
-        self._has_copies = bool(callback.monitor and urls.scheme(run.folder) and not urls.scheme(self._folder))
+        self._has_copies = bool(callback.monitor and urls.scheme(run_folder) and not urls.scheme(self._folder))
         self._named: dict[int, dict[str, Any]] = {}  # the files and scores in each step's continuous checkpoint
         self._retired: dict[str, Any] = {}  # files that the callback has removed, and their scores
         self._newest: list[Ticket] = []

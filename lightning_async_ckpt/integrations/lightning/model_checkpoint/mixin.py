@@ -73,8 +73,8 @@ class ModelCheckpointMixin(Mixin):
             return
         if trainer.is_global_zero and run.names.survey(folder, depth_of(self)) and self.save_top_k:
             warnings.warn(f"Checkpoint directory {self.dirpath} exists and is not empty.", stacklevel=1)
-        if run.folder:
-            self._best_files = BestFiles(run, self)
+        if io.checkpointer and io.checkpointer.series.is_rotated:
+            self._best_files = BestFiles(run, io.checkpointer.attempt.folder, self)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self.stock.on_fit_end(trainer, pl_module)
@@ -91,9 +91,9 @@ class ModelCheckpointMixin(Mixin):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """From the run's own checkpoint it goes on as if unbroken, though its folder has moved or is empty."""
-        run = self._plugin.fit if self._best_files else None
-        resumed = str(self._trainer.ckpt_path) if run else ""
-        is_own = run and run.continuous and run.continuous.attempt.is_on_line(resumed)
+        checkpointer = self._plugin.checkpointer if self._best_files else None
+        resumed = str(self._trainer.ckpt_path) if checkpointer else ""
+        is_own = checkpointer and checkpointer.attempt.is_on_line(resumed)
         if not (is_own and self._best_files and state_dict.get("dirpath")):
             self.stock.load_state_dict(state_dict)
             return

@@ -11,7 +11,7 @@ from ..classes import Mixin, is_a, mix_in, unmix
 from ..strategies.dcp import FsdpMixin, ModelParallelMixin
 from ..strategies.deepspeed import DeepSpeedMixin
 from .cli_config import SaveConfigMixin
-from .hooks import AsyncCheckpointCompanion
+from .hooks import AsyncCheckpointHooks
 from .loops import EpochLoopMixin, FitLoopMixin
 from .resume import ResumeMixin
 from .signals import SignalMixin
@@ -48,9 +48,9 @@ def attach(trainer: Any) -> None:
     for name, mixin in _STRATEGIES.items():
         if is_a(trainer.strategy, name):
             mix_in(trainer.strategy, mixin)
-    others = [callback for callback in trainer.callbacks if not isinstance(callback, AsyncCheckpointCompanion)]
+    others = [callback for callback in trainer.callbacks if not isinstance(callback, AsyncCheckpointHooks)]
     for callback in others:  # Lightning compares their classes with those of the module's callbacks next
         unmix(callback)
         if is_a(callback, "SaveConfigCallback"):
             mix_in(callback, SaveConfigMixin)
-    trainer.callbacks = [AsyncCheckpointCompanion(), *others]
+    trainer.callbacks = [AsyncCheckpointHooks(), *others]

@@ -20,7 +20,7 @@ class SaveConfigMixin(Mixin):
     save_to_log_dir: bool
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        resumes = stage == "fit" and any(hasattr(callback, "resume_candidates") for callback in trainer.callbacks)
+        resumes = stage == "fit" and any(hasattr(callback, "newest_checkpoints") for callback in trainer.callbacks)
         if not resumes or self.overwrite or self.already_saved or not self.save_to_log_dir:
             self.stock.setup(trainer, pl_module, stage)
             return

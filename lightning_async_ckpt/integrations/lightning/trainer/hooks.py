@@ -8,7 +8,7 @@ from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.saving.state import TrainingState
 from lightning_async_ckpt.distributed.ranks import Ranks
 
-from ..checkpoint_io import plugin_of, run_of
+from ..checkpoint_io import checkpointers_of, plugin_of, run_of
 from ..classes import is_a, mix_in, unmix
 from ..model_checkpoint.destination import redirect_folders
 from ..model_checkpoint.mixin import ModelCheckpointMixin
@@ -16,7 +16,7 @@ from ..reports import log_figures, report_to_trainer
 from .signals import stop_if_any_rank_has_heard
 
 
-class AsyncCheckpointCompanion(Callback):
+class AsyncCheckpointHooks(Callback):
     """Added by the plugin, ahead of all other callbacks. It has no state."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -31,6 +31,7 @@ class AsyncCheckpointCompanion(Callback):
                 mix_in(callback, ModelCheckpointMixin)
         saves = stage == "fit" and not trainer.fast_dev_run
         if stage == "fit":
+            io.checkpointers = []
             io.fit = run = TrainingRun(io.saver, Ranks.current(trainer.world_size), _training_state(trainer))
             places = [callback.dirpath for callback in trainer.callbacks if is_a(callback, "OnExceptionCheckpoint")]
             for place in filter(None, [io.saver.settings.url, *places] if saves else ()):
@@ -38,8 +39,6 @@ class AsyncCheckpointCompanion(Callback):
         redirect_folders(io, trainer, may_claim=saves)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if (run := run_of(trainer)) and run.continuous:
-            run.continuous.attempt.note_optimizers()
         # Or the arena and the uploader would compete with a load, for memory and for cores.
         if not trainer.strategy.restore_checkpoint_after_setup:
             self._start(trainer)
@@ -81,8 +80,8 @@ class AsyncCheckpointCompanion(Callback):
         if run := run_of(trainer):
             if run.ranks.count > 1:
                 stop_if_any_rank_has_heard(trainer)  # since the last step began
-            for hook in run.after_training:
-                hook()
+            for checkpointer in checkpointers_of(trainer):
+                checkpointer.after_training()
             run.drain()  # other callbacks' `on_train_end` often opens the best checkpoint
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
@@ -97,9 +96,8 @@ class AsyncCheckpointCompanion(Callback):
             unmix(callback)
 
     def _close(self, trainer: Any) -> None:
-        if (io := plugin_of(trainer)) and io.fit:
-            io.fit.close(keep_warm=True)
-            io.fit = None
+        if io := plugin_of(trainer):
+            io.close_fit()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if run := run_of(trainer):

@@ -11,22 +11,15 @@ from typing import Any
 
 from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position
-from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 
-from ..checkpoint_io import run_of
+from ..checkpoint_io import checkpointers_of
 from ..classes import Mixin
 from . import metrics
 from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
 
 
-def _run(trainer: Any) -> TrainingRun | None:
-    """None also while the Tuner, which takes the callbacks out, makes its trial steps."""
-    return run_of(trainer) if any(hasattr(callback, "resume_candidates") for callback in trainer.callbacks) else None
-
-
 def _position(trainer: Any) -> Position | None:
-    run = _run(trainer)
-    return run.position if run else None
+    return next((checkpointer.position for checkpointer in checkpointers_of(trainer)), None)
 
 
 class _Batches:
@@ -153,9 +146,9 @@ class EpochLoopMixin(Mixin):
         self._has_just_resumed = True
 
     def on_advance_end(self, data_fetcher: Any) -> None:
-        run, has_just_resumed, self._has_just_resumed = _run(self.trainer), self._has_just_resumed, False
-        for hook in run.after_batch if run and not has_just_resumed else ():
-            hook(validation_follows=self.stock._should_check_val_fx(data_fetcher))
+        has_just_resumed, self._has_just_resumed = self._has_just_resumed, False
+        for checkpointer in () if has_just_resumed else checkpointers_of(self.trainer):
+            checkpointer.after_train_batch(validation_follows=self.stock._should_check_val_fx(data_fetcher))
         self.stock.on_advance_end(data_fetcher)
 
     def _broadcast_sigterm_tensor(self) -> None:

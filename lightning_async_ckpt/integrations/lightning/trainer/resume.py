@@ -23,16 +23,16 @@ class Search(str):
 
     def candidates(self, io: PluginBase, trainer: Any) -> Iterator[str]:
         """On rank 0. What to try, in order."""
-        for callback in _resuming_callbacks(trainer, is_asked_for=bool(self)):
-            if own := list(callback.resume_candidates(trainer)):
+        for callback in _resuming_callbacks(trainer):
+            if own := list(callback.newest_checkpoints(trainer)):
                 yield from own
                 return
         if self or _has_on_exception(trainer):
             yield from last.candidates(io.saver, trainer, is_asked_for=bool(self))
 
 
-def _resuming_callbacks(trainer: Any, is_asked_for: bool = False) -> list[Any]:
-    return [cb for cb in trainer.callbacks if hasattr(cb, "resume_candidates") and (cb.serves_last or not is_asked_for)]
+def _resuming_callbacks(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if hasattr(callback, "newest_checkpoints")]
 
 
 def _has_on_exception(trainer: Any) -> bool:
@@ -59,7 +59,7 @@ class ResumeMixin(Mixin):
 
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
         io, trainer = plugin_of(self.trainer), self.trainer
-        if io and (isinstance(checkpoint_path, Search) or (io.fit and io.fit.continuous)):
+        if io and (isinstance(checkpoint_path, Search) or io.checkpointer):
             self._restore_first_whole(io, checkpoint_path, *arguments, **keywords)
         else:
             self.stock._restore_modules_and_callbacks(checkpoint_path, *arguments, **keywords)
@@ -82,8 +82,10 @@ class ResumeMixin(Mixin):
 
         trainer, run, start = self.trainer, io.fit, None if isinstance(path, Search) else path
         candidates = path.candidates(io, trainer) if isinstance(path, Search) else iter(())
-        if run and run.continuous:
-            is_restored = run.continuous.resume(restore, start, candidates)
+        for other in io.checkpointers[1:]:
+            other.attempt.start_over()
+        if io.checkpointer:
+            is_restored = io.checkpointer.resume(restore, start, candidates)
         else:
             ranks = Ranks.current(trainer.world_size)
             is_restored = load_first_whole(io.saver, ranks, candidates, restore, run.tiers if run else None)

@@ -6,15 +6,13 @@ take the place of Lightning's.
 """
 
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 from lightning_async_ckpt._util import critical
 from lightning_async_ckpt._util.reporting import log
-from lightning_async_ckpt.checkpointer.notices.notice import EXIT_STATUS, Notice
 from lightning_async_ckpt.distributed.ranks import Ranks
-from lightning_async_ckpt.distributed.votes import Vote
 
-from ..checkpoint_io import plugin_of, run_of
+from ..checkpoint_io import plugin_of
 from ..classes import Mixin, is_a
 
 _CHECK = "_broadcast_sigterm_tensor"  # Lightning 2.5.0 has none, so that each rank would stop alone
@@ -26,11 +24,11 @@ class SignalMixin(Mixin):
 
     def register_signal_handlers(self) -> None:
         self.has_heard_sigterm = self.received_sigterm = False
-        run, environment = run_of(self.trainer), self.trainer._accelerator_connector.cluster_environment
-        if not (run and run.notice):
+        io, environment = plugin_of(self.trainer), self.trainer._accelerator_connector.cluster_environment
+        if not (io and io.checkpointer):
             self.stock.register_signal_handlers()
         elif is_a(environment, "SLURMEnvironment"):
-            run.notice.requeue_on(environment.requeue_signal if environment.auto_requeue else None)
+            io.checkpointer.notice.requeue_on(environment.requeue_signal if environment.auto_requeue else None)
 
     def _sigterm_notifier_fn(self, *arguments: Any) -> None:
         io = plugin_of(self.trainer)
@@ -61,26 +59,15 @@ def checks_for_sigterm(epoch_loop: Any) -> bool:
 
 def stop_if_any_rank_has_heard(trainer: Any) -> None:
     """On every rank."""
-    signals, run = trainer._signal_connector, run_of(trainer)
-    if run and run.notice:  # it has a vote of its own, which holds up no GPU
+    signals, io = trainer._signal_connector, plugin_of(trainer)
+    if io and io.checkpointer:  # it has a vote of its own, which holds up no GPU
         return
     if Ranks.current(trainer.world_size).any(signals.has_heard_sigterm or signals.received_sigterm):
         log.info("A rank has received SIGTERM, so all ranks stop after step %d.", trainer.global_step)
-        raise _termination(trainer)
+        raise termination(trainer)
 
 
-def stop_on_notice(trainer: Any, notice: Notice, agreed: Vote) -> NoReturn:
-    """On every rank, once the checkpoint is committed."""
-    if agreed & Vote.REQUEUE:  # SLURM kills the job soon after the requeue
-        for logger in trainer.loggers:
-            logger.finalize("finished")
-    try:
-        notice.leave(agreed, trainer.global_rank)
-    except SystemExit:
-        raise _termination(trainer, EXIT_STATUS) from None
-
-
-def _termination(trainer: Any, *status: int) -> BaseException:
+def termination(trainer: Any, *status: Any) -> BaseException:
     signals = trainer._signal_connector
     signals.received_sigterm = True
     package = type(signals).__module__.partition(".trainer.")[0]

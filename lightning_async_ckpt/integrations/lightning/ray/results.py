@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from lightning_async_ckpt.errors import NoCheckpointError
 from lightning_async_ckpt.storage.access import Access
 
-from ..lightning import modules
+from .. import modules
 
 T = TypeVar("T")
 

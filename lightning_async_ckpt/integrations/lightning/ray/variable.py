@@ -9,9 +9,11 @@ from typing import Any
 from pyarrow.fs import LocalFileSystem
 from ray.train import Checkpoint, CheckpointUploadMode
 
-from ..lightning.plugin import AsyncS3CheckpointIO
-from . import internals
-from .callback import RayAsyncReportCallback, keep_metrics_from_blocking
+from lightning_async_ckpt.integrations.ray import internals
+from lightning_async_ckpt.integrations.ray.reports import keep_metrics_from_blocking
+
+from ..plugin import AsyncS3CheckpointIO
+from .callback import RayAsyncReportCallback
 
 _MOST_STAGED = 2
 

@@ -1,0 +1,78 @@
+"""What the callbacks that save a run have in common: they bring a Trainer's hooks to its checkpointer."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_async_ckpt.checkpointer.subject import Extras
+from lightning_async_ckpt.errors import CheckpointError
+
+from ..checkpoint_io import PluginBase, plugin_of
+from ..trainer.checkpointer import TrainerCheckpointer
+from ..trainer.loops import load_position
+from . import fits
+from .installer import NeedsPlugin
+
+
+class CheckpointerCallback(NeedsPlugin):
+    only_adds_to_checkpoints = True
+    checkpointer: TrainerCheckpointer | None = None  # during a `fit`
+    resumed: dict[str, Any] | None = None  # this rank's record in the checkpoint that was loaded
+    _validating_since = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"checkpointer": None, "resumed": None}
+
+    def parts(self, io: PluginBase, trainer: Any) -> dict[str, Any] | None:
+        """The keywords of `BaseCheckpointer` for this `fit`, or None if it is to save nothing."""
+        raise NotImplementedError
+
+    def notes(self, trainer: Any) -> Extras:
+        """To store with a checkpoint. They come back in `resumed`."""
+        return {}
+
+    def newest_checkpoints(self, trainer: Any) -> Iterable[str]:
+        """On rank 0: what `ckpt_path="last"` means in `validate`, `test` and `predict`."""
+        return ()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        io, self.checkpointer, self.resumed = plugin_of(trainer), None, None
+        if io is None or (stage == "fit" and io.fit is None):
+            raise CheckpointError(
+                f"Pass {type(self).__name__} to the Trainer itself: `configure_callbacks` is too late."
+            )
+        if io.fit and not fits.is_search(trainer) and (parts := self.parts(io, trainer)):
+            known = fits.numbers(trainer), fits.searched(trainer)
+            self.checkpointer = TrainerCheckpointer(trainer, io, *known, lambda: self.notes(trainer), **parts)
+            io.add_checkpointer(self.checkpointer)
+            self.checkpointer.set_up()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.checkpointer:
+            self.checkpointer.attempt.note_optimizers()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.checkpointer:
+            checkpoint.update(self.checkpointer.extras)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self.resumed = load_position(trainer, checkpoint)
+        # A checkpoint does not say that training was stopped early.
+        if self.checkpointer and self.resumed and self.resumed.get("finished_with") == self.checkpointer.limits:
+            trainer.should_stop = True
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.checkpointer:
+            self.checkpointer.begin(trainer.global_step)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._validating_since = time.monotonic()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.checkpointer and not trainer.sanity_checking:
+            self.checkpointer.validation_seconds = time.monotonic() - self._validating_since
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.checkpointer:
+            self.checkpointer.close()
+            fits.note_finished(trainer, self.checkpointer.series.folder)
