@@ -30,7 +30,7 @@ class Series:
         """At the `place` that the script names, or else at the `default` or the saver's URL. `owner` is for the error."""
         url = saver.settings.url
         if not (found := place or default or url):
-            raise SettingsError(f"{owner} has no directory. Give it a URL or a path, or set {VARIABLE}.")
+            raise SettingsError(f"{owner} has no directory. Give it one, or put a URL in {VARIABLE}.")
         return cls(saver.access.locate(found), splits_folds=not place and bool(url) and url == Settings.read().url)
 
     def owns(self, name: str) -> bool:

@@ -91,6 +91,8 @@ class EngineCheckpoints:
         dirpath: Place | None = None,
         *,
         epochs: int | None = None,
+        steps: int | None = None,
+        start: Place | None = None,
         overhead: float = DEFAULT.overhead,
         upload_interval: float = DEFAULT.upload_interval,
         keep: int = DEFAULT.keep,
@@ -101,7 +103,7 @@ class EngineCheckpoints:
 
             for batch in attach(engine, "s3://bucket/run").continuous(loader, epochs=3):
 
-        The other keywords are those of `ContinuousCheckpoint`.
+        The other keywords are those of `Checkpointer` and its `continuous`.
         """
 
         def save(url: str, extras: dict[str, Any], options: dict[str, Any]) -> Ticket:
@@ -115,9 +117,9 @@ class EngineCheckpoints:
 
         policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
         series = series_at(self._run, dirpath, "continuous")
-        checkpointer = LoopCheckpointer(self._run, save, load, series, policy, new_notice())
+        checkpointer = LoopCheckpointer(self._run, save, load, series, policy, new_notice(), start=start)
         self._attachment.callback(checkpointer.let_go)
-        return ContinuousBatches(checkpointer, loader, epochs, None, self._engine.gradient_accumulation_steps())
+        return ContinuousBatches(checkpointer, loader, epochs, steps, self._engine.gradient_accumulation_steps())
 
     def _options(self) -> SaveOptions:
         return SaveOptions(self._engine.global_steps, barrier_follows=True, started=time.perf_counter())

@@ -41,6 +41,8 @@ class AsyncS3CheckpointIO(PluginBase):
         dirpath: Place | None = None,
         *,
         epochs: int | None = None,
+        steps: int | None = None,
+        start: Place | None = None,
         batches_per_step: int = 1,
         overhead: float = DEFAULT.overhead,
         upload_interval: float = DEFAULT.upload_interval,
@@ -52,12 +54,14 @@ class AsyncS3CheckpointIO(PluginBase):
 
             for batch in io.continuous(fabric, {"model": model, "optimizer": optimizer}, loader, epochs=3):
 
-        `state` is as for `fabric.save`. The other keywords are those of `ContinuousCheckpoint`.
+        `state` is as for `fabric.save`. The other keywords are those of `Checkpointer` and its `continuous`.
         """
         policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
         if plugin_of(fabric) is not self:
             raise SettingsError("This needs the Fabric that has this plugin: Fabric(plugins=[io]).")
-        batches: ContinuousBatches = fabric._continuous(state, loader, dirpath, policy, epochs, batches_per_step)
+        batches: ContinuousBatches = fabric._continuous(
+            state, loader, dirpath, policy, start, epochs=epochs, steps=steps, batches_per_step=batches_per_step
+        )
         return batches
 
     def load_module(self, module_class: type[T], place: Place, **keywords: Any) -> T:

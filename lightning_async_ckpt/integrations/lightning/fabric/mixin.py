@@ -147,7 +147,7 @@ class FabricMixin(Mixin):
         return self._load(self.stock.load_raw, path, *arguments, **keywords)
 
     def _continuous(
-        self, state: dict[str, Any], loader: Any, place: Any, policy: Policy, epochs: int | None, per_step: int
+        self, state: dict[str, Any], loader: Any, place: Any, policy: Policy, start: Any, **limits: Any
     ) -> ContinuousBatches:
         run, io = self._run(), self._plugin
 
@@ -168,8 +168,8 @@ class FabricMixin(Mixin):
         inner, moves = getattr(loader, "_dataloader", loader), getattr(loader, "_device", None) is not None
         prepare = self.stock.to_device if moves else lambda batch: batch
         series = series_at(run, place, "continuous")
-        checkpointer = LoopCheckpointer(run, save, load, series, policy, new_notice(), state)
-        return ContinuousBatches(checkpointer, inner, epochs, None, per_step, prepare)
+        checkpointer = LoopCheckpointer(run, save, load, series, policy, new_notice(), state, start)
+        return ContinuousBatches(checkpointer, inner, prepare=prepare, **limits)
 
     def _wrap_with_setup(self, to_run: Any, *arguments: Any, **keywords: Any) -> Any:
         self._plugin.fabric_run = None  # one from before the launch knows nothing of the ranks
