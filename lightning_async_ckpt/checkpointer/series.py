@@ -27,7 +27,7 @@ class Series:
 
     @classmethod
     def at(cls, saver: Saver, place: Place | None, owner: str, default: Place | None = None) -> "Series":
-        """At the `place` that the script names, or else at the `default` or the saver's URL. `owner` is for the error."""
+        """At the script's `place`, else at the `default` or the saver's URL. Errors name the `owner`."""
         url = saver.settings.url
         if not (found := place or default or url):
             raise SettingsError(f"{owner} has no directory. Give it one, or put a URL in {VARIABLE}.")
