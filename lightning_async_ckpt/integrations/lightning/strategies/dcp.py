@@ -66,7 +66,8 @@ class _TrainerDcpMixin(DcpMixin):
         with io.training_run(Ranks.current(), self.training_state) as run:
             self._save_shards(io, run, filepath, options, state, checkpoint)
 
-    def load_checkpoint(self, checkpoint_path: Any, *rest: Any, **keywords: Any) -> Any:  # Fabric calls it `path`
+    def load_checkpoint(self, checkpoint_path: Any, *rest: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        """The Trainer and Fabric have different names for the path."""
         return super().load_checkpoint(checkpoint_path, *rest, **keywords)
 
 
