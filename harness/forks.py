@@ -1,30 +1,28 @@
-"""Real ranks that start in a moment, as forks of a process that has made the slow imports."""
+"""Real ranks that start in a moment, as forks of a process that has made the slow imports (see `warm`)."""
 
-import atexit
 import json
-import multiprocessing.connection
+import multiprocessing
 import os
-import runpy
 import signal
+import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from . import free_port
+from . import free_port, warm
 
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["harness.preload"])
+processes = multiprocessing.get_context("spawn")
 
 
 class Fork(processes.Process):
-    """Safe among threads. `start` polls every fork, and of two threads that poll one at once, one reads status 255."""
+    """Safe among threads. `start` polls every fork, and of two threads that poll one at once, one reads no status."""
 
     _polling = threading.Lock()
 
     def start(self):
-        with self._polling:
+        with self._polling, warm.python():
             super().start()
 
     @property
@@ -35,8 +33,10 @@ class Fork(processes.Process):
     def is_alive(self):
         return self.exitcode is None
 
-    def join(self, timeout=None):
-        multiprocessing.connection.wait([self.sentinel], timeout)
+    def join(self, timeout=600):
+        deadline = time.monotonic() + timeout
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def note(**fields):
@@ -45,36 +45,21 @@ def note(**fields):
         file.write(json.dumps({"rank": int(os.environ["RANK"]), "time": time.time()} | fields) + "\n")
 
 
-def _main(target, arguments, folder, env, log="output"):
-    os.setsid()
+def _main(target, arguments, folder, env):
     os.chdir(folder)
     os.environ.update(env)
-    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    output = os.open("output", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(output, 1), os.dup2(output, 2)
     target(*arguments)
 
 
-def _run_script(*argv):
-    sys.argv[:], sys.path[:0] = argv, [os.path.dirname(argv[0])]
-    sys.stdout.reconfigure(line_buffering=True)
-    runpy.run_path(argv[0], run_name="__main__")
-    atexit._run_exitfuncs()  # a fork leaves without them
+class Script(subprocess.Popen):
+    """`python <argv>` in a session of its own. Without a `server`, it starts cold."""
 
-
-class Script(Fork):
-    """A Python script in a fork, with the methods of `Popen` that wait for it."""
-
-    def __init__(self, argv, folder, env, log):
-        super().__init__(target=_main, args=(_run_script, argv, folder, env, log))
-        self.start()
-
-    def poll(self):
-        return self.exitcode
-
-    def wait(self, seconds=None):
-        self.join(seconds)
-        assert self.exitcode is not None, "a rank hangs"
-        return self.exitcode
+    def __init__(self, argv, folder, env, log, server=warm.TRAINING):
+        with open(Path(folder, log), "a") as output, warm.python(server):
+            command = [sys.executable, "-u", *argv]
+            super().__init__(command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True)
 
 
 class Ranks:
@@ -121,3 +106,4 @@ def ranks(*arguments):
         yield started
     finally:
         started.signal(signal.SIGKILL)
+        started.wait()

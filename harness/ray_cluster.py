@@ -1,17 +1,20 @@
 """A Ray cluster of one or more nodes on this machine, each with a temporary directory of its own."""
 
+import json
 import os
 import secrets
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from . import LOOPBACK_ONLY, ROOT, free_port
+from . import LOOPBACK_ONLY, ROOT, forks, free_port, warm
 
 # Joining a cluster needs this variable on. What the node then starts has it off, and so stays on loopback.
 # Nodes start at 127.0.0.2, because Ray would swap 127.0.0.1 for the machine's outside address.
@@ -20,28 +23,66 @@ import os
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
 from ray.scripts.scripts import main
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+if "WARM_WORKERS" in os.environ:
+    from harness import ray_worker
+    from ray._private import ray_constants
+    ray_constants.SETUP_WORKER_FILENAME = ray_worker.__file__
 main()
 """
+_PRELOADED = ("ray.train.torch", "ray.train.lightning", "ray.tune", "ray.data", "pyarrow.fs")
+SERVERS = {}  # of warm Pythons that have imported Ray with a cluster's variables, by its RAY_ADDRESS
 
 
 @contextmanager
-def ray_cluster(nodes=1, cpus=4, env=None):
+def ray_cluster(nodes=1, cpus=4, env=None, warm_workers=False):
     """Yields the variables that lead a driver to the cluster."""
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as name:
-        home, port, processes = Path(name), free_port(), []
+    with ExitStack() as stack:
+        name = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True))
+        home, port = Path(name), free_port()
         # Without this file Ray asks the cloud metadata services where it runs, even with usage statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        variables = LOOPBACK_ONLY | access | {"RAY_ADDRESS": f"127.0.0.2:{port}", "HOME": name}
+        env = access | (env or {})
+        if warm_workers:
+            server = SERVERS[variables["RAY_ADDRESS"]] = warm.Server(
+                *_PRELOADED, parent=warm.TRAINING, env=variables | env
+            )
+            stack.callback(server.close)
+            env["WARM_WORKERS"] = stack.enter_context(_workers_from(server, home))
+        for index in range(nodes):
+            stack.callback(_kill, _start_node(home, index, port, cpus, env))
+        yield variables
+
+
+def _kill(process):
+    if process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+    process.wait()
+
+
+@contextmanager
+def _workers_from(server, home):
+    """Yields the socket at which `ray_worker` asks for one. A worker gives Ray its own id, so Ray can kill it."""
+    workers = []
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            arguments, env, folder = json.loads(self.rfile.readline())
+            workers.append(worker := forks.Script(arguments, folder, env, home / "workers.log", server))
+            worker.wait()
+
+    with socketserver.ThreadingUnixStreamServer(str(home / "workers"), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
         try:
-            for index in range(nodes):
-                processes.append(_start_node(home, index, port, cpus, access | (env or {})))
-            yield LOOPBACK_ONLY | access | {"RAY_ADDRESS": f"127.0.0.2:{port}", "HOME": str(home)}
+            yield listener.server_address
         finally:
-            for process in reversed(processes):
-                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
-                process.wait()
+            listener.shutdown()
+            for worker in workers:
+                _kill(worker)
 
 
 def _start_node(home, index, port, cpus, env):
@@ -52,7 +93,7 @@ def _start_node(home, index, port, cpus, env):
     command += ["--min-worker-port=0", "--max-worker-port=0"]
     command += [f"--dashboard-agent-listen-port={free_port()}"]
     if index == 0:
-        command += ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home / 'r'}"]
+        command += ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor", f"--temp-dir={home / 'r'}"]
     else:
         command += [f"--address=127.0.0.2:{port}"]
     caches = {"TORCH_EXTENSIONS_DIR": os.path.expanduser("~/.cache/torch_extensions")}

@@ -11,51 +11,35 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache
 
 import psutil
 
 from harness import ROOT, warm
 
 _PR_SET_CHILD_SUBREAPER = 36
-_REPORTS = 3  # the supervisor's descriptor
-_starting = threading.Lock()
-
-
-@cache
-def _warm_server():
-    ours, theirs = warm.channel_pair()
-    command = [sys.executable, "-c", f"from harness import warm; warm.serve({theirs.fileno()})"]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    with theirs:
-        return ours, subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[theirs.fileno()], start_new_session=True)
 
 
 class Job:
-    """`python <arguments>` in a session of its own. It starts cold, unless it has a `family` (see `warm`)."""
+    """`python <arguments>` in a session of its own. Its Pythons are `warm`, unless it is `cold`."""
 
-    def __init__(self, arguments, folder, env, log, family=None):
+    def __init__(self, arguments, folder, env, log, *, cold=False):
         self.log, self.status, self.cpu_seconds = log, None, None
         ours, theirs = socket.socketpair()
-        with _starting, theirs, open(os.devnull) as nothing, open(log, "a") as output:
-            warm.Start(
-                ["-m", __name__, sys.executable, *map(str, arguments)],
-                os.environ | {"PYTHONPATH": str(ROOT)} | env,
-                str(folder),
-                {0: nothing.fileno(), 1: output.fileno(), 2: output.fileno(), _REPORTS: theirs.fileno()},
-                new_session=True,
-                family=[] if family is None else [family],
-            ).send(_warm_server()[0])
+        command = [sys.executable, "-m", __name__, str(theirs.fileno()), *map(str, arguments)]
+        options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(ROOT)} | env, "pass_fds": [theirs.fileno()]}
+        with theirs, open(log, "a") as output, warm.python(None if cold else warm.TRAINING):
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            self._supervisor = psutil.Popen(command, start_new_session=True, **streams, **options)
         with ours:
             reports = ours.makefile()
-        supervisor, self.pid = json.loads(reports.readline())
-        self._supervisor = psutil.Process(supervisor)
+        self.pid = json.loads(reports.readline())
         threading.Thread(target=self._listen, args=(reports,), daemon=True).start()
 
     def _listen(self, reports):
         with reports:
             self.status = json.loads(reports.readline())
             self.cpu_seconds = json.loads(reports.readline())
+        self._supervisor.wait()
 
     def __enter__(self):
         return self
@@ -91,10 +75,10 @@ class Job:
         os.killpg(self.pid, number)
 
 
-def _end_job_with_its_owner():
+def _end_job_with_its_owner(reports):
     """A test that is killed must leave nothing running."""
     with suppress(OSError):
-        os.read(_REPORTS, 1)
+        os.read(reports, 1)
     while True:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -102,15 +86,16 @@ def _end_job_with_its_owner():
         time.sleep(0.1)
 
 
-def _supervise(command):
+def _supervise(reports, arguments):
     def report(value):
         with suppress(OSError):
-            os.write(_REPORTS, json.dumps(value).encode() + b"\n")
+            os.write(reports, json.dumps(value).encode() + b"\n")
 
     assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
-    first = subprocess.Popen(command, start_new_session=True)
-    report([os.getpid(), first.pid])
-    threading.Thread(target=_end_job_with_its_owner, daemon=True).start()
+    first = subprocess.Popen([sys.executable, *arguments], start_new_session=True)
+    warm.dismiss_spare()
+    report(first.pid)
+    threading.Thread(target=_end_job_with_its_owner, args=(reports,), daemon=True).start()
     with suppress(ChildProcessError):
         while True:
             pid, status = os.wait()
@@ -121,4 +106,4 @@ def _supervise(command):
 
 
 if __name__ == "__main__":
-    _supervise(sys.argv[1:])
+    _supervise(int(sys.argv[1]), sys.argv[2:])

@@ -1,151 +1,200 @@
 """A Python that starts with the slow imports made, and is still the true child of whoever starts it. Linux only.
 
-A warm process first forks its spares: untouched copies of itself, which wait. When it later starts `python`, by
-`subprocess` or by multiprocessing's `spawn`, a spare takes the place of `fork` and `exec`. It gets the arguments,
-environment, folder, descriptors, session, signal mask and ignored signals that the new process would have had.
+    with warm.python():
+        subprocess.run([sys.executable, "train.py"])
+
+In that block, a `Server` takes the place of `fork` and `exec`, for `subprocess` and for multiprocessing's `spawn`. It
+forks twice, and the caller adopts the orphan, which gets the arguments, environment, folder, descriptors, signal mask
+and ignored signals that the new process would have had. Each warm Python keeps a spare copy of itself as its own
+server, so the Pythons that it starts, such as a launcher's ranks, are warm too.
 
 So parents, groups, signals, exit handlers and statuses are real. What is not: the imports saw another environment,
-/proc shows the server's command line and environment, spares that are not used yet are among the children, and the
-interpreter is not torn down after its exit handlers, unless an exception has ended it.
-
-A `family` lists the spares in the order of their use, each as its own family. That of `torchrun` with two ranks is
-`[[], []]`. Once they are used up, `python` starts cold.
+limits and priorities are the server's, the spare is among the children, and the interpreter is not torn down after its
+exit handlers, unless an exception has ended it.
 """
 
 import _posixsubprocess
 import atexit
-import fcntl
+import ctypes
 import gc
 import os
-import pickle
 import runpy
 import signal
+import site
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
+import time
 import types
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from importlib import import_module
+from pathlib import Path
 
-_PRELOADED = (
-    *("harness.preload", "torch.distributed.run", "lightning.fabric.cli"),
-    *("deepspeed.launcher.runner", "lightning_async_ckpt.deepspeed"),
-)
-_ALWAYS_COLD = ("lightning_async_ckpt.uploader", "multiprocessing.resource_tracker")  # they import no torch
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_MAX_DESCRIPTORS = 250  # that one message can carry
+from . import LOOPBACK_ONLY, ROOT
+from .start import ROOM, SIGNALS, Start
 
-
-@dataclass
-class Start:
-    arguments: list[str]  # of `python`
-    env: dict[str, str]
-    folder: str
-    descriptors: dict[int, int]  # by their numbers in the new process
-    new_session: bool
-    family: list
-    blocked: set = field(default_factory=set)
-    ignored: set = field(default_factory=set)
-
-    def send(self, channel):
-        socket.send_fds(channel, [pickle.dumps(self)], list(self.descriptors.values()))
-
-    @staticmethod
-    def receive(channel):
-        data, descriptors, *_ = socket.recv_fds(channel, 1 << 20, _MAX_DESCRIPTORS)
-        if not data:
-            os._exit(0)
-        start = pickle.loads(data)
-        start.descriptors = dict(zip(start.descriptors, descriptors, strict=True))
-        return start
+_UPLOADER = "lightning_async_ckpt.uploader"
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_prctl, _fork_exec = ctypes.CDLL(None).prctl, _posixsubprocess.fork_exec
+_adopting, _channels = threading.Lock(), []
+_chosen = ContextVar("server")
+_spare = _uploaders = None  # this process's servers, outside a `python` block
 
 
-def channel_pair():
-    return socket.socketpair(type=socket.SOCK_SEQPACKET)
+class Server:
+    """Imports `modules` at its first use: on top of its `parent`'s imports, or else in a cold Python."""
+
+    def __init__(self, *modules, parent=None, env=None):
+        self._modules, self._parent, self._env = modules, parent, env or {}
+        self._channel, self._lock = None, threading.Lock()
+
+    def _launch(self):
+        ours, theirs = _channel_pair()
+        code = f"from harness import warm; warm.serve({theirs.fileno()}, {self._modules})"
+        env = os.environ | LOOPBACK_ONLY | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | self._env
+        options = {"cwd": ROOT, "pass_fds": [theirs.fileno()], "stdin": subprocess.DEVNULL}
+        with theirs, python(self._parent):
+            self._process = subprocess.Popen([sys.executable, "-c", code, ROOM], env=env | {"ROOM": ROOM}, **options)
+        assert ours.recv(1), f"could not import {self._modules}"
+        return ours
+
+    def start(self, start):
+        """The id of the new child. Raises ConnectionError if the server has been killed."""
+        with self._lock:
+            self._channel = self._channel or self._launch()
+        with _adopting, _subreaper():
+            return start.send(self._channel)
+
+    def close(self):
+        if self._channel:
+            self._channel.close()
 
 
-def _become(start, channel):
-    """What `exec` would have done. Closing the channel tells the parent that it is done."""
-    if start.new_session:
-        os.setsid()
-    os.chdir(start.folder)
-    os.environ.clear()
-    os.environ.update(start.env)
-    signal.pthread_sigmask(signal.SIG_SETMASK, start.blocked)
-    for number in (*_SIGNALS, signal.SIGCHLD):
-        default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-        signal.signal(number, signal.SIG_IGN if number in start.ignored else default)
-    channel.close()
-    above, moved = max(*start.descriptors, *start.descriptors.values()) + 1, {}
-    for number, received in start.descriptors.items():
-        moved[number] = fcntl.fcntl(received, fcntl.F_DUPFD, above)
-    for received in start.descriptors.values():
-        os.close(received)
-    for number, descriptor in moved.items():
-        os.dup2(descriptor, number)
-        os.close(descriptor)
+TRAINING = Server("harness.preload")
 
 
-def _fork_spares(start):
-    """Returns the spares. In each of them it returns only once that is used, with its own start and spares."""
-    spares = []
-    for family in start.family:
-        ours, theirs = channel_pair()
-        if pid := os.fork():
-            theirs.close()
-            spares.append((pid, ours, family))
-            continue
-        for number in _SIGNALS:  # it does not exist yet
-            signal.signal(number, signal.SIG_IGN)
-        for channel in (ours, *(channel for _, channel, _ in spares)):
+@contextmanager
+def python(server=TRAINING):
+    """With None, Python starts cold."""
+    token = _chosen.set(server)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def start_uploaders_warm(is_on=True):
+    """For this process and the warm ones that it starts. Otherwise they start cold, as a benchmark needs."""
+    global _uploaders
+    _uploaders = _UPLOADERS if is_on else None
+
+
+_UPLOADERS = Server(f"{_UPLOADER}.service", "lightning_async_ckpt.storage.s3.store")
+
+
+def dismiss_spare():
+    """For a warm process that will wait for all its children."""
+    if _spare:
+        _spare.close()
+
+
+@contextmanager
+def _subreaper():
+    before = ctypes.c_int()
+    _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, before.value, 0, 0, 0)
+
+
+def _channel_pair():
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    _channels.append(ours)
+    return ours, theirs
+
+
+def _forget_servers():
+    """A fork can adopt nothing from them, and must not keep them alive."""
+    global _spare, _uploaders, _adopting
+    _spare, _uploaders, _adopting = None, None, threading.Lock()
+    while _channels:
+        _channels.pop().close()
+
+
+def _start_process(*given):
+    command, _, _, kept, folder, env, stdin, _, _, stdout, _, stderr, _, exec_errors, _, new_session = given[:16]
+    program, *arguments = map(os.fsdecode, command)
+    server = _uploaders if _UPLOADER in arguments else _chosen.get(_spare)
+    if not server or program != sys.executable or "multiprocessing.resource_tracker" in " ".join(arguments):
+        return _fork_exec(*given)
+    streams = {number: number if to < 0 else to for number, to in enumerate((stdin, stdout, stderr))}
+    start = Start(
+        arguments,
+        dict(os.environ if env is None else (os.fsdecode(entry).split("=", 1) for entry in env)),
+        os.path.abspath(folder or "."),
+        streams | {number: number for number in kept if number != exec_errors},
+        # A launcher that signals its own group must not reach the tests.
+        new_session=bool(new_session) or server not in (_spare, _uploaders),
+        warm_uploaders=bool(_uploaders),
+    )
+    if server is _spare:
+        with suppress(ConnectionError):  # a test has killed all of this process's children
+            return server.start(start)
+        return _fork_exec(*given)
+    return server.start(start)
+
+
+_posixsubprocess.fork_exec = subprocess._fork_exec = _start_process
+os.register_at_fork(after_in_child=_forget_servers)
+
+
+def _await_start(channel):
+    """The server's loop. It returns only in the processes that it starts."""
+    for number in (*SIGNALS, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_IGN)
+    while start := Start.receive(channel):
+        if not os.fork():
+            go_between = os.getpid()
+            if os.fork():
+                os._exit(0)
+            while os.getppid() == go_between:
+                time.sleep(0.001)
             channel.close()
-        for number in start.descriptors.keys() - {0, 1, 2}:
-            os.close(number)
-        _become(own := Start.receive(theirs), theirs)
-        return _fork_spares(own)
-    return start, spares
+            return start
+        start.close()
+    os._exit(0)
 
 
-def _start_python_from(spares):
-    fork_exec = _posixsubprocess.fork_exec
-
-    def start_process(*given):
-        command, _, _, kept, folder, env, stdin, _, _, stdout, _, stderr, _, exec_errors, _, new_session = given[:16]
-        program, *arguments = map(os.fsdecode, command)
-        if not spares or program != sys.executable or any(name in " ".join(arguments) for name in _ALWAYS_COLD):
-            return fork_exec(*given)
-        pid, channel, family = spares.pop(0)
-        streams = {number: number if to < 0 else to for number, to in enumerate((stdin, stdout, stderr))}
-        with channel:
-            Start(
-                arguments,
-                dict(os.environ if env is None else (os.fsdecode(entry).split("=", 1) for entry in env)),
-                os.path.abspath(folder or "."),
-                streams | {number: number for number in kept if number != exec_errors},
-                bool(new_session),
-                family,
-                signal.pthread_sigmask(signal.SIG_BLOCK, ()),
-                {number for number in _SIGNALS if signal.getsignal(number) == signal.SIG_IGN},
-            ).send(channel)
-            channel.recv(1)
-        return pid
-
-    def forget():
-        while spares:
-            spares.pop()[1].close()
-
-    _posixsubprocess.fork_exec = subprocess._fork_exec = start_process
-    os.register_at_fork(after_in_child=forget)
+def _keep_spare(start):
+    """Returns in this process, and in each that its spare starts, with the `Start` of that process."""
+    global _spare, _uploaders
+    while _UPLOADER not in start.become():
+        ours, theirs = _channel_pair()
+        if os.fork():
+            theirs.close()
+            _spare = Server()
+            _spare._channel, _uploaders = ours, _spare if start.warm_uploaders else None
+            break
+        start.release()
+        start = _await_start(theirs)
+    return start
 
 
 def _run(arguments):
     while arguments[0].startswith("-") and arguments[0] not in ("-c", "-m"):
-        arguments = arguments[1:]  # such as -u
+        arguments = arguments[2 if arguments[0] in ("-W", "-X") else 1 :]  # such as -u
     sys.stdout.reconfigure(line_buffering=True)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     first, *rest = arguments
-    sys.path[0] = os.getcwd() if first.startswith("-") else os.path.dirname(os.path.abspath(first))
+    home = os.getcwd() if first.startswith("-") else os.path.dirname(os.path.abspath(first))
+    sys.path[:1] = [home, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    for path in Path(sysconfig.get_path("purelib")).glob("zz_lightning_async_ckpt.pth"):
+        site.addpackage(path.parent, path.name, set())
     if first == "-m":
         sys.argv[:] = rest
         runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
@@ -161,26 +210,22 @@ def _exit(status):
     """Tearing the interpreter down would take longer than most jobs train."""
     threading._shutdown()
     atexit._run_exitfuncs()
-    sys.stdout.flush(), sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
     os._exit(status)
 
 
-def serve(descriptor):
-    """Forks a warm process for each `Start` that comes on this socket, until that is closed."""
-    for name in _PRELOADED:
+def serve(descriptor, modules):
+    """Starts a warm process for each `Start` that comes on this socket, until that is closed."""
+    gc.disable()
+    for name in modules:
         import_module(name)
-    gc.freeze()
+    gc.freeze()  # or each fork's first collection would copy every page
+    gc.enable()
     channel = socket.socket(fileno=descriptor)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        start = Start.receive(channel)
-        if not os.fork():
-            break
-        for received in start.descriptors.values():
-            os.close(received)
-    _become(start, channel)
-    start, spares = _fork_spares(start)
-    _start_python_from(spares)
+    channel.send(b"1")
+    start = _keep_spare(_await_start(channel))
     try:
         _run(start.arguments)
         status = 0

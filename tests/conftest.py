@@ -1,15 +1,18 @@
 import logging
 import os
+import sys
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import LOOPBACK_ONLY, ROOT
+from harness import LOOPBACK_ONLY, ROOT, warm
 from harness.emulators import emulator
 from harness.proxy import Proxy
+from harness.ray_cluster import ray_cluster
 from harness.servers import s3_server
 from lightning_async_ckpt.core import lifecycle
-from tests.support import Bucket, new_process
+from tests.support import Bucket, job, new_process
 
 for name in [
     name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "FSSPEC_", "LIGHTNING_ASYNC"))
@@ -22,6 +25,8 @@ os.environ.update(
 )
 os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:1")
 os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # DeepSpeed runs ninja
+warm.start_uploaders_warm()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -75,6 +80,30 @@ def any_s3(request):
     server = request.getfixturevalue(request.param)
     with Proxy(server) as proxy, Bucket(server, proxy) as bucket:
         yield bucket
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The variables that lead a driver to real Ray, on two nodes that have separate temporary directories."""
+    env = {"DS_ACCELERATOR": "cpu", "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+    env |= {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+    polls = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}
+    with ray_cluster(nodes=2, cpus=2, env=env | polls, warm_workers=True) as variables:
+        yield variables | polls
+
+
+@pytest.fixture
+def driver(cluster, s3, tmp_path):
+    """Starts programs/ray_driver.py on the cluster."""
+
+    @contextmanager
+    def start(case=None, env=None, **config):
+        defaults = {"s3": s3.options, "path": s3.name, "reports": str(tmp_path / "reports")}
+        case = {"notes": str(tmp_path / "notes")} | (case or {})
+        with job("ray_driver.py", env=cluster | (env or {}), case=case, **defaults | config) as started:
+            yield started
+
+    return start
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from harness import forks, free_port
+from harness import forks, free_port, ray_cluster, warm
 from lightning_async_ckpt import Saver, Settings, Shard, new_run_id
 from lightning_async_ckpt.checkpointer.record import folds
 from lightning_async_ckpt.core.options import SaveOptions
@@ -159,29 +159,23 @@ def stock_fp32(checkpoint):
         "import sys, torch; sys.path.insert(0, sys.argv[1]); import zero_to_fp32 as z;"
         "torch.save(dict(z.get_fp32_state_dict_from_zero_checkpoint(sys.argv[1])), 'fp32.pt')"
     )
-    subprocess.run([sys.executable, "-c", script, checkpoint], check=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+    with warm.python():
+        subprocess.run([sys.executable, "-c", script, checkpoint], check=True)
     return {key: value.detach() for key, value in torch.load("fp32.pt").items()}
 
 
-def _start_python(argv, cwd, env, log):
-    with open(log, "w") as file:
-        command = [sys.executable, "-u", *argv]
-        return subprocess.Popen(command, cwd=cwd, env=env, stdout=file, stderr=file, start_new_session=True)
-
-
 class Job:
-    """A program in tests/programs, which is given `config` as JSON. It runs in a new Python, or in a fork per rank."""
+    """A program in tests/programs, which is given `config` as JSON. Each rank is `warm`, unless it is `cold`."""
 
-    def __init__(self, program, config, ranks, env, cwds, forked):
+    def __init__(self, program, config, ranks, env, cwds, cold):
         self.processes, self._logs, port = [], [], free_port()
+        server = None if cold else ray_cluster.SERVERS.get((env or {}).get("RAY_ADDRESS"), warm.TRAINING)
         for rank in range(ranks or 1):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "GROUP_RANK": 0, "MASTER_PORT": port}
             place = {name: str(value) for name, value in place.items()} if ranks else {}
             self._logs.append(Path(f"job{port}-{rank}.log").absolute())
             argv, cwd = [str(PROGRAMS / program), json.dumps(config)], cwds[rank] if cwds else Path.cwd()
-            start = forks.Script if ranks or forked else _start_python
-            self._logs[-1].touch()
-            self.processes.append(start(argv, cwd, os.environ | place | (env or {}), self._logs[-1]))
+            self.processes.append(forks.Script(argv, cwd, os.environ | place | (env or {}), self._logs[-1], server))
         self.pid = self.processes[0].pid
 
     def output(self, rank=None):
@@ -210,8 +204,8 @@ class Job:
 
 
 @contextmanager
-def job(program, ranks=0, env=None, cwds=None, forked=False, **config):
-    started = Job(program, config, ranks, env, cwds, forked)
+def job(program, ranks=0, env=None, cwds=None, cold=False, **config):
+    started = Job(program, config, ranks, env, cwds, cold)
     try:
         yield started
     finally:

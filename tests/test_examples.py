@@ -13,11 +13,9 @@ from tests.support import eventually, run
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.xdist_group("faults")  # where the warm Python is running already
 def test_the_demo_preempts_and_resumes_a_real_model(tmp_path):
     """It downloads distilgpt2, unless that is in Hugging Face's cache."""
-    three_torchruns = [[[], []]] * 3
-    with Job(["-m", "examples.demo", "--steps=2"], ROOT, {}, tmp_path / "output", three_torchruns) as demo:
+    with Job(["-m", "examples.demo", "--steps=2"], ROOT, {}, tmp_path / "output") as demo:
         eventually(demo.is_over, 550)
     assert demo.status == 0, demo.output()
     assert "Every step ran exactly once." in demo.output() and "Its weights and losses equal" in demo.output()

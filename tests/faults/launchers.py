@@ -58,13 +58,6 @@ class Setup:
         name = "ddp_spawn" if self.launcher == "ddp_spawn" else self.job
         return [*launcher, _SCRIPT, json.dumps([name, url, self.ranks, workers, self.epochs, self.upload_interval])]
 
-    def family(self):
-        """The Pythons that the command will start. A resume makes one more iterator."""
-        iterators = 1 + (1 if self.persistent else self.epochs)
-        rank = [[]] * (self.workers * iterators if self.start_method == "spawn" else 0)
-        families = {"python": [*[rank] * (self.ranks - 1), *rank], "deepspeed": [[rank] * self.ranks]}
-        return None if self.cold else families.get(self.launcher, [rank] * self.ranks)
-
 
 class Attempt(scheduler.Job):
     """`faults` are the arguments of `script.Faults`."""
@@ -75,7 +68,7 @@ class Attempt(scheduler.Job):
         (folder / "journal").touch()
         (folder / "faults.json").write_text(json.dumps(faults))
         env = env | {"FAULTS": str(folder), "DS_ACCELERATOR": "cpu", "TMPDIR": str(folder)}
-        super().__init__(setup.command(url), folder.parent, env, folder / "output", setup.family())
+        super().__init__(setup.command(url), folder.parent, env, folder / "output", cold=setup.cold)
 
     def notes(self, key, rank=0):
         found = map(json.loads, (self.folder / "journal").read_text().split("\n")[:-1])

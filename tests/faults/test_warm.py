@@ -8,7 +8,7 @@ import pytest
 from harness.scheduler import Job
 from tests.support import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.slow
 
 PARENT = """
 import json, os, signal, subprocess, sys
@@ -35,12 +35,12 @@ time.sleep(60)
 
 
 def test_a_warm_child_has_the_parent_session_signals_and_status_of_a_cold_one(tmp_path):
-    def seen(name, family):
-        with Job(["-c", PARENT, CHILD], tmp_path, {}, tmp_path / name, family) as job:
+    def seen(name, cold):
+        with Job(["-c", PARENT, CHILD], tmp_path, {}, tmp_path / name, cold=cold) as job:
             eventually(job.is_over)
         assert job.status == 3, job.output()
         return json.loads(job.output())
 
-    cold = seen("cold", None)
+    cold = seen("cold", True)
     assert cold["parent"] and cold["end"] == -signal.SIGTERM and not cold["warm"]
-    assert seen("warm", [[]]) == cold | {"warm": True}
+    assert seen("warm", False) == cold | {"warm": True}

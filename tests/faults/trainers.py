@@ -114,7 +114,6 @@ def _save_shards(plan, url, options, journal, ready, run_id, rank):
 
 
 def main(plan, url, options, folder, ready, run_id, rank):
-    os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["FAULT_TRIAL"] = folder  # by which the trial knows its uploaders
     os.chdir(folder)

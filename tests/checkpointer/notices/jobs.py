@@ -30,14 +30,8 @@ class Training(scheduler.Job):
         self.folder, self.ranks = Path.cwd(), case.get("ranks", 1)
         (self.folder / "journal").write_text("")
         env = {"CASE": json.dumps(case), "DS_ACCELERATOR": "cpu"} | (env or {})
-        spawns = case.get("loader", {}).get("multiprocessing_context") == "spawn" or "spawn" in case.get("strategy", "")
-        rank = [[]] * 3 * spawns  # the Pythons that it will start
-        if launcher == "python" and "spawn" not in case.get("strategy", ""):
-            family = [*[rank] * (self.ranks - 1), *rank]
-        else:
-            family = [[rank] * self.ranks] if launcher == "deepspeed" else [rank] * self.ranks
         command = [*_launcher(launcher), SCRIPT]
-        super().__init__(command, self.folder, env, self.folder / "output", None if cold else family)
+        super().__init__(command, self.folder, env, self.folder / "output", cold=cold)
 
     def __enter__(self):
         try:

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 )
 def test_workers_survive_signals_and_end_with_their_job(tmp_path, method, kind, sharing, ending):
     command = [Path(__file__).with_name("workers.py"), method, kind, sharing]
-    with Job(command, tmp_path, {}, tmp_path / "output", family=[]) as job:  # so spawned workers start cold
+    with Job(command, tmp_path, {}, tmp_path / "output") as job:
         eventually(lambda: Path("started").exists() or job.is_over(), PATIENCE)
         deadline = time.monotonic() + PATIENCE
         while "sum" not in job.output() and job.status is None and time.monotonic() < deadline:

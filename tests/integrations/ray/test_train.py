@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,33 +12,12 @@ import ray.train
 import torch
 
 from harness.proxy import Reply
-from harness.ray_cluster import ray_cluster
 from lightning_async_ckpt.cli.main import main
 from tests import manual
 from tests.faults.recovery import newest_whole_step
-from tests.support import eventually, is_gone, job, part_of, run
+from tests.support import eventually, is_gone, part_of, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with ray_cluster(nodes=2, cpus=2, env={"DS_ACCELERATOR": "cpu"}) as variables:
-        yield variables
-
-
-@pytest.fixture
-def driver(cluster, s3, tmp_path):
-    @contextmanager
-    def start(case=None, env=None, **config):
-        defaults = {"s3": s3.options, "path": s3.name, "reports": str(tmp_path / "reports")}
-        case = {"notes": str(tmp_path / "notes")} | (case or {})
-        # The variable acts as Python starts, so a driver that has it is no fork.
-        forked = not env and "trials" not in config
-        with job("ray_driver.py", env=cluster | (env or {}), forked=forked, case=case, **defaults | config) as started:
-            yield started
-
-    return start
 
 
 def notes(key, rank=None):
