@@ -36,7 +36,7 @@ from pathlib import Path
 from . import LOOPBACK_ONLY, ROOT
 from .start import ROOM, SIGNALS, Start
 
-_UPLOADER = "lightning_async_ckpt.uploader"
+_PYTHON, _UPLOADER = sys.executable, "lightning_async_ckpt.uploader"
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _prctl, _fork_exec = ctypes.CDLL(None).prctl, _posixsubprocess.fork_exec
 _adopting, _channels = threading.Lock(), []
@@ -130,7 +130,7 @@ def _start_process(*given):
     command, _, _, kept, folder, env, stdin, _, _, stdout, _, stderr, _, exec_errors, _, new_session = given[:16]
     program, *arguments = map(os.fsdecode, command)
     server = _uploaders if _UPLOADER in arguments else _chosen.get(_spare)
-    if not server or program != sys.executable or "multiprocessing.resource_tracker" in " ".join(arguments):
+    if not server or program != _PYTHON or "multiprocessing.resource_tracker" in " ".join(arguments):
         return _fork_exec(*given)
     streams = {number: number if to < 0 else to for number, to in enumerate((stdin, stdout, stderr))}
     start = Start(

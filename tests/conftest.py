@@ -82,6 +82,14 @@ def any_s3(request):
         yield bucket
 
 
+@pytest.fixture
+def cold_uploaders():
+    """For a test of the uploader's own start."""
+    warm.start_uploaders_warm(False)
+    yield
+    warm.start_uploaders_warm()
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """The variables that lead a driver to real Ray, on two nodes that have separate temporary directories."""

@@ -87,7 +87,7 @@ def cgroup():
 
 def test_a_memory_limit_gives_an_error_or_streams_but_never_kills(cgroup, tmp_path):
     saves = [[1, {}], [700, {"memory_budget": "1GiB"}], [700, {"memory_budget": "64MiB"}], [700, {}]]
-    done = run("limited.py", env={"CGROUP": str(cgroup)}, path=f"{tmp_path}/x.ckpt", saves=saves)
+    done = run("limited.py", env={"CGROUP": str(cgroup)}, cold=True, path=f"{tmp_path}/x.ckpt", saves=saves)
     first, refused, *streamed = done.said("outcome")
     assert "Raise the memory limit, or set a smaller memory_budget" in refused
     assert [first, *streamed] == ["committed"] * 3 and done.said("stored") == [0, 0, 2, 3]

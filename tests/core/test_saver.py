@@ -144,7 +144,7 @@ def test_a_bandwidth_cap_is_kept(s3):
     assert ticket.speed <= 8.5 * MIB
 
 
-def test_the_uploader_is_low_in_priority_and_never_loads_torch_or_cuda(s3):
+def test_the_uploader_is_low_in_priority_and_never_loads_torch_or_cuda(s3, cold_uploaders):
     with s3.saver() as saver:
         saver.save(state(1, 11), f"{s3.url}/x.ckpt").wait()
         uploader = psutil.Process(saver.uploader_pids()[0])

@@ -174,7 +174,7 @@ def test_a_handler_that_the_script_sets_later_does_not_hide_the_notice(notice):
         signal.signal(signal.SIGTERM, before)
 
 
-def test_the_uploader_survives_signals_while_it_starts(monkeypatch, caplog):
+def test_the_uploader_survives_signals_while_it_starts(monkeypatch, caplog, cold_uploaders):
     class Signalled(subprocess.Popen):
         def __init__(self, *arguments, **keywords):
             super().__init__(*arguments, **keywords)
