@@ -57,7 +57,7 @@ class Run:
             return Outcome(status, process.output(), noted("step"), weights, self.stored(), registered)
 
         config = {"adapter": self.adapter, "plan": plan, "s3": self._server.options}
-        with job("contract.py", int(not self.is_in_ray), self._env, [self._folder], forked=True, **config) as process:
+        with job("contract.py", int(not self.is_in_ray), self._env, [self._folder], **config) as process:
             if plan.get("event") == "stand_still":
                 assert eventually(lambda: noted("pid") or process.processes[0].poll(), 300) == noted("pid"), outcome()
             yield noted, outcome
