@@ -139,7 +139,7 @@ class Settings:
             if name not in _PARSERS:
                 known = [*_PARSERS, "storage_options", "filesystem"]
                 raise SettingsError(f"There is no setting {name!r}. {_suggest(name, known)}")
-            if is_given(name, value):
+            if value != ("default" if name == "defer" else None):
                 values[name] = _parse(_PARSERS[name], value, label=name)
         if values.get("peer_copies") and not values.get("spill_dir"):
             raise SettingsError("peer_copies keeps its copies in the nodes' tiers. Set spill_dir too.")
@@ -147,15 +147,6 @@ class Settings:
 
 
 _PARSERS: dict[str, _Parser] = {each.name: each.metadata["parser"] for each in fields(Settings) if each.metadata}
-
-
-def is_given(name: str, value: Any) -> bool:
-    return value != "default" if name == "defer" else value is not None
-
-
-def keywords_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in the `locals()` of a function that names them all, and collects the rest in `unknown`."""
-    return {name: arguments[name] for name in Settings.__dataclass_fields__} | dict(arguments["unknown"])
 
 
 def read_toggle() -> bool | str:

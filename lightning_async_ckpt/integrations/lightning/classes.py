@@ -33,7 +33,7 @@ def implements(thing: Any, hook: str) -> bool:
     return hook in vars(thing) or _defining_class(thing, hook).__name__ not in ("Callback", "CheckpointHooks", "Logger")
 
 
-def also_for_old_package(callback_class: T) -> T:
+def also_for_pytorch_lightning(callback_class: T) -> T:
     """pytorch_lightning 2.5 takes only subclasses of its own Callback."""
     other = sys.modules.get("pytorch_lightning")
     return _with_base(callback_class, other.Callback) if other else callback_class  # type: ignore[return-value]
@@ -48,11 +48,11 @@ class Mixin:
     """Its methods come between a script's subclass and Lightning's class. A copy or a pickle is a stock object."""
 
     stock_class: type
-    unpickled: tuple[str, ...] = ()  # attributes of its own, which a pickle leaves out
+    own_attributes: tuple[str, ...] = ()  # which a pickle leaves out
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        kept = {name: value for name, value in state.items() if name not in self.unpickled}  # type: ignore[attr-defined]
+        kept = {name: value for name, value in state.items() if name not in self.own_attributes}  # type: ignore[attr-defined]
         return object.__new__, (self.stock_class,), kept
 
     @property
@@ -68,7 +68,7 @@ def mix_in(thing: Any, mixin: type[Mixin]) -> None:
 
 def unmix(thing: Any) -> None:
     if isinstance(thing, Mixin):
-        for name in thing.unpickled:
+        for name in thing.own_attributes:
             vars(thing).pop(name, None)
         thing.__class__ = thing.stock_class
 

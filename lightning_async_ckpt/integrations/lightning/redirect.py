@@ -19,7 +19,7 @@ _MARKER = f"{urls.BOOKKEEPING}.folder"
 
 
 class Redirects(dict[str, str]):
-    of_unnamed: str | None = None  # for callbacks without a `dirpath`
+    default_target: str | None = None  # for callbacks without a `dirpath`
 
     def apply(self, url: str) -> str:
         if not any(urls.is_within(url, target) for target in self.values()):
@@ -39,22 +39,22 @@ def plan_redirects(saver: Saver, trainer: Any, url: str, may_claim: bool) -> tup
     owner = store.get(marker)
     has_unnamed = any(getattr(callback, "dirpath", "") is None for callback in trainer.callbacks)
     if owner is None and may_claim and (local or has_unnamed):
-        (store.create if saver.features[url].exclusive_create else store.put)(marker, name_of(common).encode())
+        (store.create if saver.features[url].exclusive_create else store.put)(marker, stable_name(common).encode())
         owner = store.get(marker)
-    first = owner.decode(errors="replace") if owner else name_of(common)
+    first = owner.decode(errors="replace") if owner else stable_name(common)
 
     def target(folder: str) -> str:
-        name = name_of(folder)
+        name = stable_name(folder)
         if urls.is_within(name, first):
             return canonical(urls.join(url, urls.relative(name, first)))
         return canonical(urls.join(url, "folders", name.removeprefix("./")))
 
     if target(common) != url:
-        log.info("%s", redact(f"{url} holds the folder {first}, so {name_of(common)} goes to {target(common)}."))
+        log.info("%s", redact(f"{url} holds the folder {first}, so {stable_name(common)} goes to {target(common)}."))
     return {folder: target(folder) for folder in ([common, *local] if local else ())}, target(common)
 
 
-def name_of(folder: str) -> str:
+def stable_name(folder: str) -> str:
     """The same for a job that starts again in another working directory."""
     if urls.is_within(folder, here := os.path.realpath(".")):
         return urls.join(".", urls.relative(folder, here)).removesuffix("/")

@@ -53,7 +53,7 @@ class ContinuousCheckpoint(CheckpointerCallback):
 
     def _series(self, io: PluginBase, trainer: Any) -> Series:
         named = [callback.dirpath for callback in trainer.callbacks if io.toggled and is_a(callback, "ModelCheckpoint")]
-        default = io.redirects.of_unnamed or io.saver.settings.url or next(filter(None, named), None)
+        default = io.redirects.default_target or io.saver.settings.url or next(filter(None, named), None)
         return Series.at(io.saver, self.dirpath, "ContinuousCheckpoint", default)
 
     def newest_checkpoints(self, trainer: Any) -> Iterable[str]:

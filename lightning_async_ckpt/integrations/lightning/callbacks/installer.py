@@ -12,7 +12,7 @@ from lightning_async_ckpt.settings import CONTINUOUS, NEED_THE_VARIABLE, VARIABL
 
 from .. import patches
 from ..checkpoint_io import plugin_of
-from ..classes import also_for_old_package
+from ..classes import also_for_pytorch_lightning
 from ..plugin import AsyncS3CheckpointIO
 from . import fits
 
@@ -24,7 +24,7 @@ class Installer(Callback):
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         patches.install()  # also when it is unpickled, in a spawned process
         fits.install()
-        return super().__new__(also_for_old_package(cls))
+        return super().__new__(also_for_pytorch_lightning(cls))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         kind = next(kind for kind in reversed(type(self).__mro__) if kind.__qualname__ == type(self).__qualname__)

@@ -22,7 +22,7 @@ from lightning_async_ckpt.storage import urls
 
 from ..checkpoint_io import PluginBase, plugin_of
 from ..classes import Mixin, is_a, mix_in, mixed_class
-from ..redirect import name_of
+from ..redirect import stable_name
 from ..reports import HOOKS, log_figures
 from .strategies import STRATEGIES, ShardingMixin
 
@@ -116,7 +116,7 @@ class FabricMixin(Mixin):
         local, url = io.saver.access.locate(path), io.saver.settings.url
         if not (io.toggled and url) or urls.scheme(local) or urls.is_within(local, url := io.saver.access.locate(url)):
             return None
-        return urls.join(url, name_of(local).removeprefix("./"))
+        return urls.join(url, stable_name(local).removeprefix("./"))
 
     def save(self, path: Any, *arguments: Any, **keywords: Any) -> None:
         io, ranks = self._plugin, self._run().ranks

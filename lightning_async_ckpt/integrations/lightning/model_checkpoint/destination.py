@@ -17,12 +17,12 @@ _WAS_UNNAMED = "_dirpath_was_unnamed"  # set-up fills `dirpath` in, and runs aga
 
 def redirect_folders(io: PluginBase, trainer: Any, may_claim: bool) -> None:
     """On every rank, ahead of the callbacks' set-up."""
-    if io.toggled and io.saver.settings.url and io.redirects.of_unnamed is None:
+    if io.toggled and io.saver.settings.url and io.redirects.default_target is None:
         url = io.saver.access.locate(io.saver.settings.url)
         ranks = Ranks.current(trainer.world_size)
-        targets, of_unnamed = ranks.from_first(lambda: plan_redirects(io.saver, trainer, url, may_claim))
+        targets, default_target = ranks.from_first(lambda: plan_redirects(io.saver, trainer, url, may_claim))
         io.redirects.update(targets)
-        io.redirects.of_unnamed = of_unnamed
+        io.redirects.default_target = default_target
 
 
 def destination(io: PluginBase, callback: Any, trainer: Any) -> str | None:
@@ -30,7 +30,7 @@ def destination(io: PluginBase, callback: Any, trainer: Any) -> str | None:
     url, named = io.saver.settings.url, callback.dirpath and str(callback.dirpath)
     if not named:
         vars(callback)[_WAS_UNNAMED] = True
-        return io.redirects.of_unnamed or (url and io.saver.access.locate(url))
+        return io.redirects.default_target or (url and io.saver.access.locate(url))
     if typed := as_url(named):
         return typed
     if io.toggled and url:

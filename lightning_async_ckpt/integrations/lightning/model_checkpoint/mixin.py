@@ -26,7 +26,7 @@ _LEFT_OUT = ("_last_global_step_saved", "_defer_save_until_validation")  # of th
 
 
 class ModelCheckpointMixin(Mixin):
-    unpickled = ("_plugin", "_link_hold", "_best_files", "_trainer")
+    own_attributes = ("_plugin", "_link_hold", "_best_files", "_trainer")
     _best_files: BestFiles | None = None  # in a continuous run
     _link_hold: int | None = None
 
