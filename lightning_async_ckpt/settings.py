@@ -3,13 +3,22 @@
 import difflib
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Optional, TypedDict
 
 from ._util.text import unquoted
 from ._util.units import GIB, MIB, format_size, parse_size
 from .errors import SettingsError
+
+if sys.version_info >= (3, 11):
+    from typing import NotRequired
+else:
+    try:
+        from typing_extensions import NotRequired
+    except ImportError:  # the .pth file imports this module, perhaps before other packages are on the path
+        NotRequired = Optional
 
 VARIABLE = "LIGHTNING_ASYNC_CKPT"
 CONTINUOUS = f"{VARIABLE}_CONTINUOUS"
@@ -25,26 +34,29 @@ Defer = Literal["default", "none", "optimizer", "parameters"] | None
 
 
 class SettingsKeywords(TypedDict, total=False):
-    """What `**settings` takes, for editors and LightningCLI. `url` is an argument of its own, as it may come first."""
+    """What `**settings` takes, for editors and LightningCLI. `url` is an argument of its own, as it may come first.
 
-    storage_options: Mapping[str, Any] | None
-    filesystem: Any
-    memory_budget: Size | None
-    when_full: Literal["wait", "supersede"] | None
-    defer: Defer
-    on_error: Literal["raise", "warn"] | None
-    consolidate: bool | None
-    part_size: Size | None
-    concurrency: int | None
-    bandwidth: Size | None
-    reuse: bool | None
-    retry_timeout: float | None
-    commit_timeout: float | None
-    grace: float | None
-    spill_dir: Place | None
-    spill_limit: Size | None
-    device_clone: bool | None
-    peer_copies: int | None
+    Older versions of LightningCLI's parser ignore `total`, and need the `NotRequired`.
+    """
+
+    storage_options: NotRequired[Mapping[str, Any] | None]
+    filesystem: NotRequired[Any]
+    memory_budget: NotRequired[Size | None]
+    when_full: NotRequired[Literal["wait", "supersede"] | None]
+    defer: NotRequired[Defer]
+    on_error: NotRequired[Literal["raise", "warn"] | None]
+    consolidate: NotRequired[bool | None]
+    part_size: NotRequired[Size | None]
+    concurrency: NotRequired[int | None]
+    bandwidth: NotRequired[Size | None]
+    reuse: NotRequired[bool | None]
+    retry_timeout: NotRequired[float | None]
+    commit_timeout: NotRequired[float | None]
+    grace: NotRequired[float | None]
+    spill_dir: NotRequired[Place | None]
+    spill_limit: NotRequired[Size | None]
+    device_clone: NotRequired[bool | None]
+    peer_copies: NotRequired[int | None]
 
 
 _Parser = tuple[Callable[[Any], Any], str]

@@ -5,16 +5,19 @@ import inspect
 import re
 import sys
 from importlib import import_module
+from typing import get_origin
 
 import pytest
 import yaml
 from jsonargparse._parameter_resolvers import get_signature_parameters
 from lightning.pytorch.cli import LightningCLI
+from typing_extensions import NotRequired
 
 import lightning_async_ckpt as package
 from harness import ROOT
 from lightning_async_ckpt.deepspeed import EngineCheckpoints, attach
 from lightning_async_ckpt.ray import RayAsyncReportCallback
+from lightning_async_ckpt.settings import SettingsKeywords
 from tests.models import Model
 
 
@@ -95,6 +98,10 @@ def test_every_setting_is_a_typed_keyword_without_a_default_of_its_own(function)
     for field in dataclasses.fields(package.Settings):
         assert parameters[field.name].annotation is not inspect.Parameter.empty
         assert parameters[field.name].default in (inspect.Parameter.empty, "default" if field.name == "defer" else None)
+
+
+def test_older_versions_of_lightning_clis_parser_can_tell_that_no_setting_is_required():
+    assert set(map(get_origin, SettingsKeywords.__annotations__.values())) == {NotRequired}
 
 
 def test_a_misspelt_keyword_names_the_right_one():
