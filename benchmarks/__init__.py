@@ -1,4 +1,7 @@
-"""Each module is a command, run from the project's root: `python -m benchmarks.training`. See docs/figures.md."""
+"""Each module is a command, run from the project's root: `python -m benchmarks.training`.
+
+See docs/reference/figures.md.
+"""
 
 import os
 

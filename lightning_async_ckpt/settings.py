@@ -113,7 +113,7 @@ def _setting(default: Any, parser: _Parser) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """Build it with `Settings.read`, which checks the values. docs/settings.md describes each one."""
+    """Build it with `Settings.read`, which checks the values. docs/reference/settings.md describes each one."""
 
     url: str | None = _setting(None, (_place, "a URL or a path"))
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)

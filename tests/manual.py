@@ -7,7 +7,7 @@ from harness import ROOT
 from lightning_async_ckpt.cli.main import main
 from tests.support import run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language, bucket="my-bucket"):

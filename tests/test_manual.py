@@ -22,9 +22,10 @@ def test_the_readme(s3):
 
 
 @pytest.mark.slow
-def test_the_page_on_continuous_checkpoints(s3):
-    manual.run_python("docs/continuous.md", s3)
-    assert {"spot/continuous-16.ckpt", "fabric/continuous-16.ckpt"} <= set(s3.keys())
+def test_the_tutorial(s3, monkeypatch):
+    manual.run_python("docs/tutorial.md", s3)
+    manual.run_commands("docs/tutorial.md", s3, monkeypatch)
+    assert Path("runs/demo/continuous-128.ckpt").exists() and Path("weights.safetensors").exists()
 
 
 @pytest.mark.slow
@@ -35,16 +36,17 @@ def test_the_page_on_plain_pytorch(s3):
 
 @pytest.mark.slow
 def test_the_page_on_tiers(s3):
-    manual.run_python("docs/tiers.md", s3)
+    manual.run_python("docs/operating/tiers.md", s3)
     assert "tiers/continuous-16.ckpt" in s3.keys() and not list(Path("tier").glob("*.spill"))
 
 
 @pytest.mark.slow
-def test_the_quick_start_and_the_commands(s3, monkeypatch):
-    manual.run_python("docs/quick-start.md", s3)
-    manual.run_commands("docs/command.md", s3, monkeypatch)
-    manual.run_commands("docs/choosing.md", s3, monkeypatch)
+def test_the_lightning_page_and_the_commands(s3, monkeypatch):
+    manual.run_python("docs/lightning.md", s3)
+    manual.run_commands("docs/operating/command.md", s3, monkeypatch)
+    manual.run_commands("docs/operating/saving.md", s3, monkeypatch)
     assert s3.keys("run/") == ["run/epoch=1-step=16.ckpt", "run/last.ckpt"]
+    assert {"spot/continuous-16.ckpt", "fabric/continuous-16.ckpt"} <= set(s3.keys())
 
 
 @pytest.mark.xdist_group("deepspeed")
@@ -52,7 +54,7 @@ def test_the_quick_start_and_the_commands(s3, monkeypatch):
 def test_the_deepspeed_page(s3, monkeypatch):
     manual.run_python("docs/deepspeed.md", s3, ranks=1)
     manual.run_commands("docs/deepspeed.md", s3, monkeypatch)
-    assert {"zero/last.ckpt/latest", "full.ckpt", "plain/latest"} <= set(s3.keys())
+    assert {"zero/last.ckpt/latest", "full.ckpt", "plain/latest", "engine/continuous-16.ckpt/latest"} <= set(s3.keys())
     assert Path("model.safetensors").exists()
 
 
@@ -71,7 +73,8 @@ def assume(s3, policy):
 
 @pytest.mark.slow
 def test_the_iam_policy_is_enough(s3, monkeypatch, capsys):
-    options, url = assume(s3, json.loads(manual.blocks("docs/iam.md", "json", s3.name)[0])), f"{s3.url}/runs"
+    (policy,) = manual.blocks("docs/operating/stores.md", "json", s3.name)
+    options, url = assume(s3, json.loads(policy)), f"{s3.url}/runs"
     with Saver(Settings.read(storage_options=options)) as saver:
         with pytest.raises(CheckpointError, match="access denied"):
             saver.check(f"{s3.url}/elsewhere")
@@ -91,7 +94,7 @@ def test_the_iam_policy_is_enough(s3, monkeypatch, capsys):
 
 
 def test_every_setting_is_described():
-    described = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    described = re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs/reference/settings.md").read_text(), re.MULTILINE)
     assert described == [field.name for field in dataclasses.fields(Settings)]
 
 

@@ -53,7 +53,7 @@ def test_it_installs_and_runs(python, s3, tmp_path, form):
     shutil.rmtree("source")
     call(python, PROGRAMS / "train.py", LIGHTNING_ASYNC_CKPT=s3.url, **s3.env)
     assert f"ok  {s3.url}/last.ckpt" in call("env/bin/lightning-async-ckpt", "verify", s3.url, **s3.env)
-    Path("quick_start.py").write_text("\n".join([STAND_INS, *blocks("docs/quick-start.md", "python", s3.name)]))
+    Path("quick_start.py").write_text("\n".join([STAND_INS, *blocks("docs/lightning.md", "python", s3.name)]))
     call(python, "quick_start.py", **s3.env)
     assert "run/last.ckpt" in s3.keys() and call("env/bin/lightning-async-ckpt", "--version").startswith("lightning-")
     hook = call(python, "-c", "import os; print(os.environ['RAY_RUNTIME_ENV_HOOK'])", LIGHTNING_ASYNC_CKPT="1")

@@ -88,7 +88,7 @@ def test_each_class_has_its_methods(kind):
 
 
 def test_the_reference_names_all_that_is_exported():
-    described = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
+    described = set(re.findall(r"\w+", (ROOT / "docs/reference/api.md").read_text()))
     assert {name for module in ("", ".ray", ".deepspeed") for name in MODULES[module].split()} <= described
 
 

@@ -26,7 +26,7 @@ class AsyncS3CheckpointIO(PluginBase):
 
     `url` is where checkpoints go when the script names no place of its own. `storage_options` are fsspec's;
     `filesystem` is an fsspec or pyarrow filesystem. A setting that is left out comes from its variable, or else from
-    `Settings`. docs/settings.md describes them all.
+    `Settings`. docs/reference/settings.md describes them all.
     """
 
     def __init__(self, url: Place | None = None, **settings: Unpack[SettingsKeywords]) -> None:
