@@ -5,16 +5,14 @@ skips or repeats some of what follows such a point, so a resume with a position 
 """
 
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position
 
 from ..checkpoint_io import checkpointers_of
 from ..classes import Mixin
 from . import metrics
+from .batches import FitBatches
 from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
 
 
@@ -22,50 +20,12 @@ def _position(trainer: Any) -> Position | None:
     return next((checkpointer.position for checkpointer in checkpointers_of(trainer)), None)
 
 
-class _Batches:
-    def __init__(self, trainer: Any) -> None:
-        self._combined, self.fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
-        self.loaders: Sequence[Any] = self._combined.flattened
-
-    @property
-    def prefetched(self) -> list[Any]:
-        """Lightning reads one batch ahead where it does not know the length."""
-        return list(getattr(self.fetcher, "batches", ()))
-
-    @property
-    def used(self) -> int:
-        return int(self.fetcher.fetched - len(self.prefetched))
-
-    def stop_workers(self) -> None:
-        self._combined.reset()
-
-    def start_epoch(self) -> None:
-        with shadowed(self.fetcher, prefetch_batches=0):
-            iter(self.fetcher)
-
-    def fetch(self) -> None:
-        next(self.fetcher.iterator, None)
-
-    def go_on_after(self, record: dict[str, Any]) -> None:
-        fetcher, count, prefetched = self.fetcher, record["batches"], record["prefetched"]
-        if fetcher.length is None and hasattr(fetcher, "batches"):
-            fetcher.batches = list(prefetched)
-            if not prefetched:
-                with suppress(StopIteration):  # `iter` would start Lightning's iterator over
-                    fetcher.batches.append(next(fetcher.iterator))
-            fetcher.done = not fetcher.batches
-        else:
-            fetcher.done = fetcher.length is not None and count >= fetcher.length
-        fetcher.fetched = count + len(self.prefetched)
-
-
 def record_position(trainer: Any, is_between_epochs: bool, **more: Any) -> Any:
     """On every rank. Returns what goes into the checkpoint."""
-    position, batches = _position(trainer), _Batches(trainer)
+    position = _position(trainer)
     assert position
-    # A loader's own state is already past a batch that was read ahead.
-    prefetched = batches.prefetched if all(hasattr(loader, "state_dict") for loader in batches.loaders) else []
-    more |= {"prefetched": prefetched, "logged": metrics.capture(trainer, is_between_epochs)}
+    batches = FitBatches(trainer, position)
+    more |= {"prefetched": batches.prefetched_to_store, "logged": metrics.capture(trainer, is_between_epochs)}
     return position.record(batches.loaders, None if is_between_epochs else batches.used, **more)
 
 
@@ -85,7 +45,7 @@ def load_position(trainer: Any, checkpoint: dict[str, Any]) -> dict[str, Any] | 
 def _go_on_from(trainer: Any, position: Position) -> None:
     assert position.loaded
     metrics.restore(trainer, position.loaded.get("logged"))
-    position.restore(_Batches(trainer))
+    position.restore(FitBatches(trainer, position))
     fit_loop = trainer.fit_loop
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
         loop.on_iteration_done()
@@ -93,7 +53,6 @@ def _go_on_from(trainer: Any, position: Position) -> None:
 
 class FitLoopMixin(Mixin):
     trainer: Any
-    _combined_loader: Any
 
     def run(self) -> None:
         self.stock.run()
@@ -104,7 +63,7 @@ class FitLoopMixin(Mixin):
         """The last call before Lightning makes the first iterator of new loaders."""
         self.stock._load_combined_loader_states()
         if position := _position(self.trainer):
-            position.before_iterator(self._combined_loader.flattened, is_first=True)
+            FitBatches(self.trainer, position).before_iterator(is_first=True)
 
     def on_advance_start(self) -> None:
         position = _position(self.trainer)
@@ -129,7 +88,7 @@ class EpochLoopMixin(Mixin):
     def on_run_start(self, data_fetcher: Any) -> None:
         position, trainer = _position(self.trainer), self.trainer
         if position and trainer.current_epoch > 0 and not trainer.fit_loop.restarting:
-            position.before_iterator(_Batches(trainer).loaders, is_first=False)
+            FitBatches(trainer, position).before_iterator(is_first=False)
         self.stock.on_run_start(data_fetcher)
         if position and not position.loaded:
             position.before_first_batch()
