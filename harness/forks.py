@@ -22,7 +22,7 @@ class Fork(processes.Process):
     _polling = threading.Lock()
 
     def start(self):
-        with self._polling, warm.python():
+        with self._polling, warm.python(warm.chosen()):
             super().start()
 
     @property
@@ -54,10 +54,10 @@ def _main(target, arguments, folder, env):
 
 
 class Script(subprocess.Popen):
-    """`python <argv>` in a session of its own. Without a `server`, it starts cold."""
+    """`python <argv>` in a session of its own."""
 
-    def __init__(self, argv, folder, env, log, server=warm.TRAINING):
-        with open(Path(folder, log), "a") as output, warm.python(server):
+    def __init__(self, argv, folder, env, log):
+        with open(Path(folder, log), "a") as output, warm.python(warm.chosen()):
             command = [sys.executable, "-u", *argv]
             super().__init__(command, cwd=folder, env=env, stdout=output, stderr=output, start_new_session=True)
 

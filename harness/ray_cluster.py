@@ -72,7 +72,8 @@ def _workers_from(server, home):
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             arguments, env, folder = json.loads(self.rfile.readline())
-            workers.append(worker := forks.Script(arguments, folder, env, home / "workers.log", server))
+            with warm.python(server):
+                workers.append(worker := forks.Script(arguments, folder, env, home / "workers.log"))
             worker.wait()
 
     with socketserver.ThreadingUnixStreamServer(str(home / "workers"), Handler) as listener:

@@ -27,7 +27,7 @@ class Job:
         ours, theirs = socket.socketpair()
         command = [sys.executable, "-m", __name__, str(theirs.fileno()), *map(str, arguments)]
         options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(ROOT)} | env, "pass_fds": [theirs.fileno()]}
-        with theirs, open(log, "a") as output, warm.python(None if cold else warm.TRAINING):
+        with theirs, open(log, "a") as output, warm.python(None if cold else warm.chosen()):
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self._supervisor = psutil.Popen(command, start_new_session=True, **streams, **options)
         with ours:

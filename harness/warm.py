@@ -1,4 +1,4 @@
-"""A Python that starts with the slow imports made, and is still the true child of whoever starts it. Linux only.
+"""A Python that starts with the slow imports made, and is still the true child of whoever starts it.
 
     with warm.python():
         subprocess.run([sys.executable, "train.py"])
@@ -10,7 +10,7 @@ server, so the Pythons that it starts, such as a launcher's ranks, are warm too.
 
 So parents, groups, signals, exit handlers and statuses are real. What is not: the imports saw another environment,
 limits and priorities are the server's, the spare is among the children, and the interpreter is not torn down after its
-exit handlers, unless an exception has ended it.
+exit handlers, unless an exception has ended it. Anywhere but on Linux, every Python starts cold.
 """
 
 import _posixsubprocess
@@ -38,7 +38,7 @@ from .start import ROOM, SIGNALS, Start
 
 _PYTHON, _UPLOADER = sys.executable, "lightning_async_ckpt.uploader"
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
-_prctl, _fork_exec = ctypes.CDLL(None).prctl, _posixsubprocess.fork_exec
+_libc, _fork_exec = ctypes.CDLL(None), _posixsubprocess.fork_exec
 _adopting, _channels = threading.Lock(), []
 _chosen = ContextVar("server")
 _spare = _uploaders = None  # this process's servers, outside a `python` block
@@ -64,7 +64,8 @@ class Server:
     def start(self, start):
         """The id of the new child. Raises ConnectionError if the server has been killed."""
         with self._lock:
-            self._channel = self._channel or self._launch()
+            if not self._channel or self._channel.fileno() < 0:
+                self._channel = self._launch()
         with _adopting, _subreaper():
             return start.send(self._channel)
 
@@ -74,6 +75,11 @@ class Server:
 
 
 TRAINING = Server("harness.preload")
+TRANSFORMERS = Server(
+    *(f"transformers.{name}" for name in ("trainer", "models.auto.tokenization_auto", "models.gpt2.modeling_gpt2")),
+    parent=TRAINING,
+)
+_UPLOADERS = Server(f"{_UPLOADER}.service", "lightning_async_ckpt.storage.s3.store")
 
 
 @contextmanager
@@ -86,30 +92,34 @@ def python(server=TRAINING):
         _chosen.reset(token)
 
 
+def chosen():
+    """The server of the `python` block that this is in, or the usual one. The harness starts its jobs from it."""
+    return _chosen.get(TRAINING)
+
+
 def start_uploaders_warm(is_on=True):
     """For this process and the warm ones that it starts. Otherwise they start cold, as a benchmark needs."""
     global _uploaders
     _uploaders = _UPLOADERS if is_on else None
 
 
-_UPLOADERS = Server(f"{_UPLOADER}.service", "lightning_async_ckpt.storage.s3.store")
-
-
 def dismiss_spare():
     """For a warm process that will wait for all its children."""
+    global _spare
     if _spare:
         _spare.close()
+    _spare = None
 
 
 @contextmanager
 def _subreaper():
     before = ctypes.c_int()
-    _prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         yield
     finally:
-        _prctl(_PR_SET_CHILD_SUBREAPER, before.value, 0, 0, 0)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, before.value, 0, 0, 0)
 
 
 def _channel_pair():
@@ -130,7 +140,8 @@ def _start_process(*given):
     command, _, _, kept, folder, env, stdin, _, _, stdout, _, stderr, _, exec_errors, _, new_session = given[:16]
     program, *arguments = map(os.fsdecode, command)
     server = _uploaders if _UPLOADER in arguments else _chosen.get(_spare)
-    if not server or program != _PYTHON or "multiprocessing.resource_tracker" in " ".join(arguments):
+    is_cold = sys.platform != "linux" or "multiprocessing.resource_tracker" in " ".join(arguments)
+    if is_cold or not server or program != _PYTHON:
         return _fork_exec(*given)
     streams = {number: number if to < 0 else to for number, to in enumerate((stdin, stdout, stderr))}
     start = Start(

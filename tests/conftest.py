@@ -38,10 +38,12 @@ def pytest_addoption(parser):
     parser.addoption("--scripts", type=int, default=12, help="how many scripts the differential test draws")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "seaweedfs" in item.name:  # it takes half a minute to start
+        if "seaweedfs" in item.name:
             item.add_marker(pytest.mark.slow)
+    if hasattr(config, "workerinput"):  # the quick tests go last, so that all workers end together
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session")
@@ -80,6 +82,13 @@ def any_s3(request):
     server = request.getfixturevalue(request.param)
     with Proxy(server) as proxy, Bucket(server, proxy) as bucket:
         yield bucket
+
+
+@pytest.fixture
+def warm_python():
+    """Every Python that the test starts has made the slow imports."""
+    with warm.python():
+        yield
 
 
 @pytest.fixture

@@ -169,13 +169,14 @@ class Job:
 
     def __init__(self, program, config, ranks, env, cwds, cold):
         self.processes, self._logs, port = [], [], free_port()
-        server = None if cold else ray_cluster.SERVERS.get((env or {}).get("RAY_ADDRESS"), warm.TRAINING)
+        server = None if cold else ray_cluster.SERVERS.get((env or {}).get("RAY_ADDRESS"), warm.chosen())
         for rank in range(ranks or 1):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "GROUP_RANK": 0, "MASTER_PORT": port}
             place = {name: str(value) for name, value in place.items()} if ranks else {}
             self._logs.append(Path(f"job{port}-{rank}.log").absolute())
             argv, cwd = [str(PROGRAMS / program), json.dumps(config)], cwds[rank] if cwds else Path.cwd()
-            self.processes.append(forks.Script(argv, cwd, os.environ | place | (env or {}), self._logs[-1], server))
+            with warm.python(server):
+                self.processes.append(forks.Script(argv, cwd, os.environ | place | (env or {}), self._logs[-1]))
         self.pid = self.processes[0].pid
 
     def output(self, rank=None):

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import get_origin
 
 import pytest
@@ -142,6 +143,7 @@ def test_lightning_cli_lists_the_settings_and_its_printed_config_leaves_them_to_
 def test_the_root_holds_few_files_and_the_tests_mirror_its_folders():
     home = ROOT / package.__name__
     assert len(list(home.glob("*.py"))) <= 7
-    assert [
-        f.parent.name for f in home.glob("*/__init__.py") if not any(ROOT.glob(f"tests/{f.parent.name}/test_*"))
-    ] == []
+    folders = {file.parent.relative_to(home) for file in home.rglob("__init__.py")} - {Path()}
+    tested = {file.parent.relative_to(ROOT / "tests") for file in ROOT.glob("tests/*/**/test_*.py")}
+    assert {folder.parts[0] for folder in folders} <= {folder.parts[0] for folder in tested}
+    assert set(map(str, tested - folders)) == {"compatibility", "contract", "faults"}  # which cut across the package

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from harness import LOOPBACK_ONLY, ROOT
+from harness import LOOPBACK_ONLY, ROOT, warm
 from lightning_async_ckpt.cli.output import table
 
 # The seconds that each may take on a GPU, under eight minutes in all.
@@ -49,7 +49,8 @@ def main():
         print("There is no GPU, so this runs on the simulated device. It says nothing about a GPU's speed.", flush=True)
     for name in names:
         started = time.monotonic()
-        verdict, detail = run(name, PARTS[name] * (1 if is_real else _SLOWER_WHEN_SIMULATED))
+        with warm.python(None if is_real else warm.TRAINING):  # a fork may not use CUDA
+            verdict, detail = run(name, PARTS[name] * (1 if is_real else _SLOWER_WHEN_SIMULATED))
         first, *more = detail.splitlines() or [""]
         rows += [(name, verdict, f"{time.monotonic() - started:.0f} s", first), *(("", "", "", line) for line in more)]
     print(table([("PART", "RESULT", "TOOK", "DETAIL"), *rows]))

@@ -111,7 +111,7 @@ def test_doctor_measures_advises_and_leaves_nothing(s3, command):
 
 
 @pytest.mark.slow
-def test_bench_runs_every_peer_and_leaves_nothing(s3, command):
+def test_bench_runs_every_peer_and_leaves_nothing(s3, command, warm_python):
     status, results = command(s3, "bench", f"{s3.url}/run", "--size", "2MiB", "--saves", "2")
     # Older torch cannot run these two peers.
     ran = [result for result in results if not (result["name"].startswith("dcp") and "skipped" in result)]

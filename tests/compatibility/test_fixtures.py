@@ -26,7 +26,6 @@ def test_the_commands_read_them(stored, capsys):
     assert torch.load("full.ckpt")["state_dict"]["first.weight"].shape == (8, 8)
 
 
-@pytest.mark.xdist_group("deepspeed")
 @pytest.mark.slow
 def test_training_resumes_from_them(stored):
     cases = {f"{name}/stock": case | {"resume": str(stored / f"{name}.ckpt")} for name, case in CASES.items()}

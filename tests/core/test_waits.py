@@ -49,7 +49,8 @@ def test_an_outage_a_hung_request_and_a_missing_rank_are_logged_with_their_ends(
     assert "s ago." in next(line for line in caplog.messages if "no answer from" in line)
 
 
-def test_a_stopped_uploader_is_reported_and_replaced(s3, caplog):
+def test_a_stopped_uploader_is_reported_and_replaced(s3, caplog, monkeypatch):
+    monkeypatch.setattr("lightning_async_ckpt.uploader.client.TICK", 0.2)  # the watchdog's seconds pass faster
     with s3.saver() as saver:
         saver.save(state(0), f"{s3.url}/x.ckpt").wait()
         (stopped,) = saver.uploader_pids()

@@ -20,7 +20,6 @@ from tests.support import run
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("deepspeed")
 def test_a_slow_save_or_load_outlasts_no_collective():
     assert run("slow_rank.py", 2).said("done", 1) == ["fabric", "load", "attach", "trainer"]
 
@@ -48,7 +47,6 @@ def as_under_nccl():
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("deepspeed")
 def test_without_gloo_a_slow_rank_is_awaited_with_no_collective_from_a_thread(tmp_path):
     with forks.ranks(2, tmp_path, dict(os.environ), as_under_nccl) as job:
         assert job.wait() == [0, 0], job.output()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import run
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
+pytestmark = pytest.mark.slow
 
 KINDS = {
     "ddp": {"kind": "ddp"},

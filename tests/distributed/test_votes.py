@@ -13,7 +13,7 @@ from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.distributed.votes import Vote, Votes
 from tests.support import PROGRAMS
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.slow
 
 # Two network namespaces with a cable between them, and none to anywhere else.
 TWO_NODES = """

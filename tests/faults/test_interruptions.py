@@ -12,7 +12,7 @@ from harness import forks
 from tests.faults.jobs import BATCHES, EPOCHS, JOBS, train
 from tests.support import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.slow
 
 
 def weights(job, count):

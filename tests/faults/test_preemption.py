@@ -5,7 +5,7 @@ import pytest
 from tests.faults.launchers import Setup
 from tests.faults.preemption import Plan, run_trial
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.slow
 
 PLANS = [
     Plan(0, Setup("python", "fsdp"), "notice to every process"),

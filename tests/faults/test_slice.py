@@ -5,7 +5,7 @@ import pytest
 from tests.faults.plan import FAULTS, Plan
 from tests.faults.trial import run_trial
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch
 
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, Saver, Settings, Shard
 from lightning_async_ckpt.snapshot.capture import Capture
+from lightning_async_ckpt.uploader import client
 from tests.faults.plan import FAULT_STEP, KILLS, STEPS
 from tests.models import QUIET, Hook
 from tests.programs.common import digest
@@ -116,6 +117,8 @@ def _save_shards(plan, url, options, journal, ready, run_id, rank):
 def main(plan, url, options, folder, ready, run_id, rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["FAULT_TRIAL"] = folder  # by which the trial knows its uploaders
+    if plan.fault == "stop uploader":
+        client.TICK /= 4  # the watchdog replaces it after 40 ticks
     os.chdir(folder)
     output = os.open("output", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(output, 1), os.dup2(output, 2)

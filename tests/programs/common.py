@@ -1,5 +1,4 @@
 import atexit
-import gc
 import hashlib
 import json
 import sys
@@ -7,7 +6,6 @@ import time
 
 import torch
 
-gc.set_threshold(50_000)  # the imports that follow then take a quarter less time
 config = json.loads(sys.argv[1]) if sys.argv[1:] and sys.argv[1].startswith("{") else {}
 
 

@@ -10,7 +10,7 @@ from harness.gpu_check import job
 from harness.simulated_device import ORDERS
 from tests.support import assert_same, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated"), pytest.mark.filterwarnings("ignore")]
 
 BATCH = 16 << 10
 STRATEGIES = {
@@ -101,5 +101,5 @@ def test_where_fsdp_must_offload_the_arena_is_not_pinned_for_it(trained, case):
 
 
 @pytest.mark.parametrize("strategy", ["lightning", "deepspeed"])
-def test_a_job_that_saves_to_s3_is_killed_and_resumes_bit_for_bit(s3, strategy):
+def test_a_job_that_saves_to_s3_is_killed_and_resumes_bit_for_bit(s3, strategy, warm_python):
     assert "resumed at step 8" in job.check(strategy, f"{s3.url}/run", s3.env)

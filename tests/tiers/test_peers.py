@@ -17,7 +17,7 @@ from lightning_async_ckpt.tiers.local import LocalTier
 from lightning_async_ckpt.tiers.peers import Peers
 from tests.support import eventually, state
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.slow
 
 
 def join():

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness import cpu_deepspeed, forks
 from lightning_async_ckpt.checkpointer.saving.fence import Guard
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
+pytestmark = pytest.mark.slow
 
 
 def is_fenced(optimizer, action):

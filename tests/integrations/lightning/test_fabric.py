@@ -25,7 +25,6 @@ KINDS = {
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("deepspeed")
 def test_each_strategy_overlaps_commits_and_loads_in_its_stock_layout(s3):
     cases = {}
     for name, kind in KINDS.items():

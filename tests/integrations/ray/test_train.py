@@ -218,7 +218,8 @@ def test_tune_trials_share_a_node_and_a_stopped_one_leaves_nothing(driver, s3):
 @pytest.mark.parametrize("callback", ["stock", "own"])
 def test_the_toggle_on_the_driver_reaches_an_unchanged_script(driver, s3, callback):
     gate = s3.proxy.hold(part_of("checkpoint.ckpt"))
-    with driver({"callback": callback, "epochs": 2}, {"LIGHTNING_ASYNC_CKPT": "1"}) as started:
+    cold = {"cold": True, "worker_env": {"COLD_WORKERS": "1"}} if callback == "own" else {}
+    with driver({"callback": callback, "epochs": 2}, {"LIGHTNING_ASYNC_CKPT": "1"}, **cold) as started:
         eventually(lambda: 3 in [note["step"] for note in notes("step", 0)] or started.processes[0].poll(), 300)
         assert not reports(), started.output()
         gate.open()
