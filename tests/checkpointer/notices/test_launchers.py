@@ -44,7 +44,7 @@ def check_notice(launcher, number, target, **case):
 @pytest.mark.parametrize(
     ("launcher", "number", "target", "case", "status"),
     [
-        ("torchrun", TERM, "command", {"strategy": "ddp"}, 1),
+        ("torchrun", TERM, "command", {"strategy": "ddp", "cold": True}, 1),
         ("torchrun", USR1, "all", {"framework": "fabric", "strategy": "ddp", "loader": SPAWNED}, -USR1),
         ("deepspeed", TERM, "command", {"framework": "engine"}, -TERM),
         ("fabric run", INT, "group", {"framework": "fabric", "strategy": "ddp"}, 1),
