@@ -113,7 +113,12 @@ def _setting(default: Any, parser: _Parser) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """Build it with `Settings.read`, which checks the values. docs/reference/settings.md describes each one."""
+    """The options of a `Saver`. docs/reference/settings.md describes each one.
+
+        Saver(Settings.read(bandwidth="200MB", spill_dir="/scratch/tier"))
+
+    Build it with `Settings.read`, which checks the values and reads the environment variables.
+    """
 
     url: str | None = _setting(None, (_place, "a URL or a path"))
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -141,7 +146,12 @@ class Settings:
     def read(
         cls, *, storage_options: Mapping[str, Any] | None = None, filesystem: Any = None, **arguments: Any
     ) -> "Settings":
-        """Arguments win over `LIGHTNING_ASYNC_CKPT_*` variables. Raises SettingsError."""
+        """Settings from these keywords, or else from `LIGHTNING_ASYNC_CKPT_*` variables, or else the defaults.
+
+            Settings.read(memory_budget="8GiB", storage_options={"profile": "training"})
+
+        Raises SettingsError for an unknown name or an unusable value.
+        """
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise SettingsError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
         if storage_options and filesystem is not None:

@@ -38,6 +38,7 @@ class ContinuousBatches:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0."""
         return self._loop.epoch
 
     @property
@@ -47,10 +48,11 @@ class ContinuousBatches:
 
     @property
     def step(self) -> int:
+        """The optimizer steps so far, including those before a restart."""
         return self._loop.step
 
     def save_and_stop(self) -> None:
-        """From any thread of any rank."""
+        """Save at the end of the current step and exit with 143, as on SIGTERM. Call it from any thread of any rank."""
         self._loop.save_and_stop()
 
     def __iter__(self) -> Iterator[Any]:

@@ -84,7 +84,7 @@ class LoopCheckpointer(BaseCheckpointer):
         return self.batches % self.batches_per_step == 0
 
     def save_and_stop(self) -> None:
-        """From any thread of any rank: do as on SIGTERM."""
+        """Save at the end of the current step and exit with 143, as on SIGTERM. Call it from any thread of any rank."""
         self.notice.give()
 
     def mark(self, **more: Any) -> Extras:

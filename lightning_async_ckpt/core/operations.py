@@ -38,6 +38,7 @@ _OPS = itertools.count(1)  # for the whole process, since an uploader may serve 
 
 
 def new_run_id() -> str:
+    """A random ID for `Saver.join_run`. Make it on one rank, and broadcast it to the others."""
     return uuid.uuid4().hex[:12]
 
 

@@ -35,7 +35,13 @@ _CHECK_SECONDS = 60.0
 
 
 class Saver:
-    """Use it from one thread. Saves, removals and links return at once, and take effect in the order issued."""
+    """A `torch.save` that uploads in the background, with no schedule and no resuming.
+
+        with Saver(Settings.read(bandwidth="200MB")) as saver:  # leaving the block waits for the upload
+            saver.save(model.state_dict(), "s3://bucket/weights.pt")
+
+    Use it from one thread. Saves, removals and links return at once, and take effect in the order of the calls.
+    """
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings = settings or Settings.read()
@@ -74,9 +80,12 @@ class Saver:
         series: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Ticket:
-        """Save `state` as one file.
+        """Copy `state` to host memory, and return while it is stored as one `torch.save` file.
 
-        With `when_full="supersede"`, it may replace a queued save to the same path, or of the same `series`.
+            ticket = saver.save({"model": model.state_dict()}, "s3://bucket/step-900.pt", step=900)
+
+        `ownership` names tensors that may be copied after the call returns. With `when_full="supersede"`, this save may
+        replace a queued one to the same path or of the same `series`. `storage_options` apply to this save alone.
         """
         options = SaveOptions(step, series=series, storage_options=storage_options, started=time.perf_counter())
         options = replace(options, ownership=ownership or Ownership())
@@ -92,7 +101,13 @@ class Saver:
         ownership: Ownership | None = None,
         started: float | None = None,
     ) -> Ticket:
-        """Save this rank's files of a sharded checkpoint. Every rank makes the same calls in the same order."""
+        """Save this rank's files of a sharded checkpoint, which is committed once every rank has stored its own.
+
+            shard = Shard(rank, world_size, "deepspeed", tag="checkpoint")
+            saver.save_shard({f"rank{rank}.pt": [Capture.of(state)]}, "s3://bucket/last.ckpt", shard, step=900)
+
+        Call `join_run` first. Every rank must make the same saves in the same order.
+        """
         options = SaveOptions(step, ownership=ownership or Ownership(), started=started)
         return self.submit(RankFiles(files, shard), place, options)
 
@@ -109,7 +124,12 @@ class Saver:
         return self.operations.link(self.access.locate(source), self.access.locate(place))
 
     def load(self, place: Place, map_location: Any = None, weights_only: bool | None = None) -> Any:
-        """`torch.load`, after any pending save of that path. Raises FileNotFoundError or CheckpointError."""
+        """Like `torch.load`, with parallel downloads and checksums. It first waits for any pending save of that path.
+
+            model.load_state_dict(saver.load("s3://bucket/weights.pt", map_location="cpu"))
+
+        Raises FileNotFoundError if there is no such file, and CheckpointError if it cannot be read.
+        """
         url = self.access.locate(place)
         self.settle(url)
         sources = self.sources(url)
@@ -155,7 +175,12 @@ class Saver:
         recover_alone(self, self.access.locate(place))
 
     def add_hook(self, hook: Callable[[Ticket], object]) -> None:
-        """Call `hook` with the ticket of each save that commits or fails, on this thread, ahead of any error."""
+        """Call `hook` with the ticket of each save that commits or fails.
+
+            saver.add_hook(lambda ticket: print(ticket.url, ticket.state))
+
+        It runs on the thread that uses this Saver, before the save's error is raised.
+        """
         self.operations.hooks[hook] = hook
 
     def join_run(self, run_id: str) -> None:
@@ -163,14 +188,15 @@ class Saver:
         self.operations.join_run(run_id)
 
     def fence(self, on_host: bool = False) -> None:
-        """Afterwards, the deferrable tensors may change again: on the current stream, or with `on_host` on any."""
+        """Wait for deferred copies, so that their tensors may change: on this stream, or with `on_host` on any."""
         self.operations.fence(on_host)
 
     def pending(self) -> list[Ticket]:
+        """The tickets of the saves, removals and links that have not ended yet."""
         return self.operations.tickets.pending()
 
     def poll(self) -> None:
-        """Run the callbacks of what has ended. Raises CheckpointError for a failure, unless `on_error="warn"`."""
+        """Without waiting, run ended tickets' callbacks. A failure raises CheckpointError, unless `on_error="warn"`."""
         self.operations.poll()
 
     def settle(self, place: Place) -> None:
@@ -178,15 +204,16 @@ class Saver:
         self.operations.settle(self.access.locate(place))
 
     def wait(self, timeout: float | None = None, progress: bool = False) -> None:
-        """Return when all that was handed over is committed. Raises CheckpointError otherwise."""
+        """Block until every save so far is committed. Raises CheckpointError if one fails, or after `timeout` s."""
         self.operations.wait(timeout, progress)
 
     def finish(
         self, interrupted: bool = False, quiet: bool = False, progress: bool = True, keep_warm: bool = False
     ) -> None:
-        """Wait and close. `quiet` logs errors instead of raising them.
+        """Wait for pending saves, and then end the uploader. Leaving the `with` block calls this.
 
-        If `interrupted`, the newest save goes first, and the wait ends after `grace` seconds.
+        `quiet` logs errors instead of raising them. If `interrupted`, the newest save goes first, and the wait ends
+        after `grace` seconds.
         """
         operations, deadline = self.operations, time.monotonic() + self.settings.grace
         errors = []
@@ -211,7 +238,7 @@ class Saver:
             raise errors[0]
 
     def close(self) -> None:
-        """End the uploader and free the arena, cancelling what is pending. A later save starts them again."""
+        """End the uploader and free its memory, cancelling pending saves. A later save starts it again."""
         self.operations.close()
 
     def __enter__(self) -> "Saver":

@@ -12,6 +12,15 @@ from ..errors import CheckpointError, WaitTimeoutError, redact
 
 @dataclass(eq=False)
 class Ticket:
+    """Tracks one save, removal or link while it runs in the background.
+
+        ticket = saver.save(state, "s3://bucket/weights.pt")
+        ticket.wait()
+        print(ticket.state, ticket.size, ticket.pause)
+
+    `state` is "pending" at first, and ends as "committed", "failed" (see `error`) or "dropped".
+    """
+
     op: int
     action: Literal["save", "remove", "link"]
     url: str
@@ -37,7 +46,7 @@ class Ticket:
     ended_at: float | None = None
 
     def wait(self, timeout: float | None = None) -> None:
-        """Return once it has ended. Raises CheckpointError if it failed."""
+        """Block until it has ended. Raises CheckpointError if it failed, and WaitTimeoutError after `timeout` s."""
         if not self.ended.wait(timeout):
             raise WaitTimeoutError(f"{self.url} was not committed within {timeout:g} s. Its upload goes on.")
         if self.error:
@@ -45,9 +54,11 @@ class Ticket:
 
     @property
     def speed(self) -> float:
+        """Bytes a second, from the start of the upload to the commit."""
         return self.size / max(self.seconds, 1e-9)
 
     def summary(self) -> str:
+        """The line that is logged when the save is committed."""
         size = max(self.size, self.total_size)
         share = f" of this rank's {format_size(self.size)}" if size > self.size else ""
         reused = f", {format_size(self.sent)}{share} sent" if 0 < self.sent < 0.99 * self.size else ""

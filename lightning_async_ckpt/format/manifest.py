@@ -24,7 +24,12 @@ class StoredFile:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """One rank's place in a sharded save."""
+    """Tells `Saver.save_shard` which rank is saving, and how the checkpoint's folder is laid out.
+
+        Shard(rank=0, world_size=8, style="deepspeed", tag="global_step900")
+
+    `tag` names the subfolder that holds the files.
+    """
 
     rank: int
     world_size: int

@@ -33,7 +33,12 @@ def own_bytes(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 class Regions:
-    """The memory behind some tensors."""
+    """The memory behind some tensors, for `Ownership`.
+
+        Regions(p for p in model.parameters() if not p.requires_grad)
+
+    It covers their whole storages, and so every view of them too.
+    """
 
     def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
         self.tensors = [local for tensor in tensors if is_ordinary(local := local_part(tensor))]
@@ -51,6 +56,16 @@ class Regions:
 
 @dataclass(frozen=True, slots=True)
 class Ownership:
+    """Your promises about the tensors of a save, which make the save cheaper.
+
+        saver.save(state, url, ownership=Ownership(deferrable=Regions(moments)))
+        loss.backward()  # the moments are copied meanwhile
+        saver.fence()
+        optimizer.step()
+
+    `deferrable` tensors must not change before the next `Saver.fence`. `frozen` ones may stay on S3 between saves.
+    """
+
     # Nothing changes these before the caller's next `Saver.fence`, so they are copied in the background.
     deferrable: Regions = field(default_factory=Regions)
     # These will probably be the same next time. They go first in the file, where they can stay on the server.

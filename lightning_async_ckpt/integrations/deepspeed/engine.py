@@ -43,6 +43,16 @@ def attach(engine: Any, url: Place | None = None, **settings: Unpack[SettingsKey
 
 
 class EngineCheckpoints:
+    """What `attach` returns: the background saves of one DeepSpeed engine.
+
+        checkpoints = attach(engine, "s3://bucket/run")
+        for batch in checkpoints.continuous(loader, epochs=3):
+            ...
+        checkpoints.close()
+
+    Make the same calls on every rank.
+    """
+
     def __init__(self, engine: Any, settings: Settings) -> None:
         internals.refuse_unsafe_config(internals.config_of(engine))
         if earlier := vars(engine).get(_ATTACHED):
@@ -145,19 +155,24 @@ class EngineCheckpoints:
         return path and url, client_state
 
     def save_consolidated(self, place: Place) -> Ticket | None:
-        """On every rank. Saves the module's full state dict as one file; rank 0 gets the ticket."""
+        """Save the module's full state dict as one file, in the background.
+
+            checkpoints.save_consolidated("s3://bucket/weights.pt")
+
+        Call it on every rank. Rank 0 gets the ticket.
+        """
         run, options, weights = self._run, self._options(), self._format.full_weights()
         ticket = run.save_file(weights, place, options) if run.ranks.rank == 0 else None
         run.ranks.barrier()
         return ticket
 
     def wait(self, timeout: float | None = None) -> None:
-        """Return when all of this rank's saves are committed. Raises CheckpointError otherwise."""
+        """Block until all of this rank's saves are committed. Raises CheckpointError if one has failed."""
         self._run.catch_up()
         self._run.guard.fence()
         self.saver.wait(timeout, progress=self._run.ranks.rank == 0)
 
     def close(self) -> None:
-        """Wait, end the uploader, free its memory, and give the engine its own methods back."""
+        """Wait for pending saves, end the uploader, free its memory, and give the engine its original methods back."""
         self._attachment.close()
         self._run.close()

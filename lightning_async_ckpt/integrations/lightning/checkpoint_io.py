@@ -92,7 +92,13 @@ class PluginBase(CheckpointIO):
 
     @contextmanager
     def overlapped(self, overlap: bool = True) -> Iterator[None]:
-        """Saves in the block return at once, or with `False` once committed, whether in `fit` or not."""
+        """A block in which saves return before their commit, or with `False` after it, inside `fit` or outside.
+
+            with io.overlapped():
+                trainer.save_checkpoint("s3://bucket/final.ckpt")
+
+        Call `wait()` later to be sure that they are stored.
+        """
         with self.saving(overlap=overlap):
             yield
 
@@ -125,7 +131,7 @@ class PluginBase(CheckpointIO):
             self._tickets.append(ticket)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Place, storage_options: Any = None) -> None:
-        """`storage_options` replace the plugin's own for this one save."""
+        """Lightning calls this to save one file. `storage_options` replace the plugin's own for this save."""
         options = replace(self.options_for(path, checkpoint), storage_options=storage_options)
         # Outside a run, this rank saves alone, though others may be waiting for it.
         waiting = Ranks.current() if options.barrier_follows and not (self.fit or self.fabric_run) else Ranks()
@@ -133,7 +139,12 @@ class PluginBase(CheckpointIO):
             self.hand_over(run, RankFiles.single(checkpoint, run.state.frozen()), path, options)
 
     def save_consolidated(self, trainer: Any, path: Place) -> None:
-        """Save one file of full weights, also under DeepSpeed. Call it on every rank."""
+        """Save one file of full weights, without optimizer state, even under DeepSpeed.
+
+            io.save_consolidated(trainer, "s3://bucket/full.ckpt")
+
+        Call it on every rank. `load_from_checkpoint` reads the file.
+        """
         with self.saving(consolidate=True):
             trainer.save_checkpoint(path, weights_only=True)
 
@@ -165,6 +176,7 @@ class PluginBase(CheckpointIO):
     def load_checkpoint(
         self, path: Place, map_location: Any = _keep_on_cpu, weights_only: bool | None = _WEIGHTS_ONLY
     ) -> Any:
+        """Lightning calls this to load one file. It waits for any pending save of `path`, and checks the checksums."""
         if urls.scheme(os.fspath(path)) in _WEB:
             trust = {} if _WEIGHTS_ONLY is False else {"weights_only": weights_only}
             return TorchCheckpointIO().load_checkpoint(os.fspath(path), map_location, **trust)
@@ -179,21 +191,29 @@ class PluginBase(CheckpointIO):
             raise NotFoundError(str(error).replace(url, f"{path}, which is {url}")) from None
 
     def remove_checkpoint(self, path: Place) -> None:
+        """Lightning calls this to remove a checkpoint. That happens only once the save before it has committed."""
         (self.fit or self.saver).remove(self.saver.access.locate(path))
         if not (self.fit or self.options.overlap):
             self.saver.settle(path)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Return when all that was handed over is committed. Raises CheckpointError otherwise."""
+        """Block until every save so far is committed.
+
+            io.wait()
+            evaluate("s3://bucket/run/last.ckpt")
+
+        Raises CheckpointError if a save has failed, and WaitTimeoutError after `timeout` seconds.
+        """
         self.saver.wait(timeout, progress=True)
 
     def fence(self) -> None:
-        """Afterwards, any tensor may be changed in any way, on any stream, without touching a pending checkpoint."""
+        """Wait for deferred copies. Afterwards, no change to any tensor, on any stream, can reach a pending save."""
         self.saver.fence(on_host=True)
         if self.fit:
             self.fit.guard.fence()
 
     def teardown(self) -> None:
+        """Lightning calls this at the end of a stage. Outside `fit`, it waits for all saves and ends the uploader."""
         if self.fit is None:
             self.saver.finish()
         elif self.fit.exception is not None:

@@ -20,13 +20,13 @@ T = TypeVar("T")
 
 
 class AsyncS3CheckpointIO(PluginBase):
-    """Saves checkpoints while training goes on. Outside `fit` and `Fabric.save`, a save returns once committed.
+    """A Lightning plugin that uploads a Trainer's or a Fabric's checkpoints while training continues.
 
         Trainer(plugins=[AsyncS3CheckpointIO("s3://bucket/run")]).fit(model)
 
-    `url` is where checkpoints go when the script names no place of its own. `storage_options` are fsspec's;
-    `filesystem` is an fsspec or pyarrow filesystem. A setting that is left out comes from its variable, or else from
-    `Settings`. docs/reference/settings.md describes them all.
+    `url` is where checkpoints go when the script names no folder; it may also be GCS, Azure or a path. The keywords are
+    the settings in docs/reference/settings.md, such as `storage_options`. One that is left out comes from its
+    environment variable. Outside `fit` and `Fabric.save`, a save returns only once it is committed.
     """
 
     def __init__(self, url: Place | None = None, **settings: Unpack[SettingsKeywords]) -> None:
@@ -65,7 +65,12 @@ class AsyncS3CheckpointIO(PluginBase):
         return batches
 
     def load_module(self, module_class: type[T], place: Place, **keywords: Any) -> T:
-        """`module_class.load_from_checkpoint`, for a checkpoint of any kind, with this plugin's credentials."""
+        """Like `module_class.load_from_checkpoint`, but also for sharded checkpoints, with this plugin's credentials.
+
+            model = io.load_module(MyModule, "s3://bucket/run/last.ckpt", map_location="cpu")
+
+        The `keywords` are those of `load_from_checkpoint`.
+        """
         url = self.locate_for_loading(place)
         return load_module(module_class, self.saver.store(url), url, **keywords)
 

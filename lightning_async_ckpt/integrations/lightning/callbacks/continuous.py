@@ -43,7 +43,7 @@ class ContinuousCheckpoint(CheckpointerCallback):
         self._policy, self._notice = Policy(overhead, upload_interval, keep, keep_every, allow_changes), new_notice()
 
     def save_and_stop(self) -> None:
-        """From any thread of any rank: do as on SIGTERM."""
+        """Save at the end of the current step and exit with 143, as on SIGTERM. Call it from any thread of any rank."""
         self._notice.give()
 
     def parts(self, io: PluginBase, trainer: Any) -> dict[str, Any] | None:

@@ -11,9 +11,11 @@ T = TypeVar("T")
 
 
 def load_module(module_class: type[T], result: Any, **keywords: Any) -> T:
-    """The whole model in a `Result`'s last checkpoint, or in a `Checkpoint`, with the credentials of the run.
+    """Load the whole model from a Ray `Result`'s last checkpoint, or from a `Checkpoint`, whatever the strategy was.
 
-    The `keywords` are those of `load_from_checkpoint`.
+        model = load_module(MyModule, TorchTrainer(train, ...).fit())
+
+    It uses the credentials of the run's storage. The `keywords` are those of `load_from_checkpoint`.
     """
     checkpoint = getattr(result, "checkpoint", result)
     if not hasattr(checkpoint, "filesystem"):
