@@ -107,7 +107,7 @@ def test_a_trainer_without_the_plugin_is_untouched(caplog):
     AsyncS3CheckpointIO()
     made = trainer(None, ModelCheckpoint("run", save_last="link"))
     ContinuousCheckpoint("another")
-    assert our_functions_in(lambda: made.fit(Model(), data())) - {"_on_audit_event", "<listcomp>"} == {
+    assert our_functions_in(lambda: made.fit(Model(), data())) - {"<listcomp>"} == {
         *("_fit", "_searched_by"),
         *("get_filesystem", "backend_of", "scheme"),
         "_select_ckpt_path",
@@ -125,7 +125,7 @@ def test_a_fabric_without_the_plugin_is_untouched(strategy):
 
     AsyncS3CheckpointIO()
     patches.let_fabric_meet_its_callbacks()  # as after any use of the variable in this process
-    assert our_functions_in(use) - {"_on_audit_event", "<listcomp>"} == {"_init_fabric", "_prepare_run_method"}
+    assert our_functions_in(use) - {"<listcomp>"} == {"_init_fabric", "_prepare_run_method"}
 
 
 def test_the_mixin_adds_no_overrides_to_a_subclass_of_model_checkpoint():

@@ -149,19 +149,27 @@ def test_a_callback_finds_its_local_checkpoint_under_the_variable(environment, r
     assert seen == [None, 4, 8]
 
 
-@pytest.mark.parametrize("reader", ["best_model_path", "glob"])
+@pytest.mark.parametrize("reader", READERS)
 def test_a_step_finds_its_local_checkpoint_under_the_variable(environment, reader):
     class Reading(Model):
         def training_step(self, batch, index):
             if index == 0:
-                pending.append(bool(self.trainer.strategy.checkpoint_io.saver.pending()))
                 seen.append(READERS[reader](self.trainer))
             return super().training_step(batch, index)
 
     environment({VARIABLE: "1"} | SLOW)
-    seen, pending = [], []
+    seen = []
     fit(None, ModelCheckpoint("run", "{step}"), model=Reading())
-    assert seen == [None, 4, 8] and any(pending)
+    assert seen == [None, 4, 8]
+
+
+@pytest.mark.parametrize(("folder", "overlaps"), [("./elsewhere", True), ("./run", False)])
+def test_a_local_save_overlaps_under_the_variable_only_where_the_script_does_not_look(environment, folder, overlaps):
+    environment({VARIABLE: folder} | SLOW)
+    pending = []
+    watch = Hook(on_train_epoch_start=lambda trainer: pending.extend(trainer.strategy.checkpoint_io.saver.pending()))
+    fit(None, ModelCheckpoint("run", "{step}"), watch, max_epochs=2)
+    assert bool(pending) == overlaps and os.path.exists(f"{folder}/step=8.ckpt")
 
 
 def test_a_callback_finds_its_checkpoint_on_s3(s3, environment):

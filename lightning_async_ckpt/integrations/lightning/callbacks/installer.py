@@ -71,7 +71,7 @@ class Switch(Installer):
         self._adapters = adapters
 
     def announce(self, trainer: Any, io: AsyncS3CheckpointIO, callbacks: list[Any]) -> None:
-        changes = ["checkpoints are saved in the background"]
+        changes = ["checkpoints are saved in the background, except in the script's own local folders"]
         if io.saver.settings.url:
             changes.append(f"ModelCheckpoint writes to {io.saver.settings.url}")
         for adapt in self._adapters:

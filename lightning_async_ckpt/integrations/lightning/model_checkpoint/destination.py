@@ -13,6 +13,7 @@ from ..checkpoint_io import PluginBase
 from ..redirect import plan_redirects
 
 _WAS_UNNAMED = "_dirpath_was_unnamed"  # set-up fills `dirpath` in, and runs again at the next `fit`
+_IS_REDIRECTED = "_dirpath_is_redirected"
 
 
 def redirect_folders(io: PluginBase, trainer: Any, may_claim: bool) -> None:
@@ -29,15 +30,21 @@ def destination(io: PluginBase, callback: Any, trainer: Any) -> str | None:
     """None for a local folder that stock Lightning chooses, or that the script has named."""
     url, named = io.saver.settings.url, callback.dirpath and str(callback.dirpath)
     if not named:
-        vars(callback)[_WAS_UNNAMED] = True
+        vars(callback).update({_WAS_UNNAMED: True, _IS_REDIRECTED: bool(url)})
         return io.redirects.default_target or (url and io.saver.access.locate(url))
     if typed := as_url(named):
         return typed
     if io.toggled and url:
+        vars(callback).setdefault(_IS_REDIRECTED, io.redirected(named) != io.saver.access.locate(named))
         return io.redirected(named)
     if io.saver.access.has_remote_filesystem and _WAS_UNNAMED not in vars(callback):
         _check_is_meant_locally(io, named)
     return None
+
+
+def is_redirected(callback: Any) -> bool:
+    """Whether its files go to a folder that the script does not know."""
+    return bool(vars(callback).get(_IS_REDIRECTED))
 
 
 def _check_is_meant_locally(io: PluginBase, folder: str) -> None:

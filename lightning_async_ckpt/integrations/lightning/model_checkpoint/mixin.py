@@ -15,9 +15,9 @@ from lightning_async_ckpt.storage import urls
 
 from ..checkpoint_io import PluginBase, plugin_of, run_of
 from ..classes import Mixin, implements, is_a, is_library
-from . import local_files, readers
+from . import readers
 from .best_files import BestFiles
-from .destination import destination
+from .destination import destination, is_redirected
 from .last import author_of, depth_of, last_files
 from .loggers import notify_on_commit
 
@@ -168,9 +168,7 @@ class ModelCheckpointMixin(Mixin):
             author = self._best_files.author if self._best_files else author_of(self)
             options = {"series": str(id(self)) if is_replaced else None, "author": author}
             is_new = is_new and not run.names.is_own(url)
-            tickets = stack.enter_context(
-                io.saving(overlap=self._overlaps(io, trainer, url), name_was_free=is_new, **options)
-            )
+            tickets = stack.enter_context(io.saving(overlap=self._overlaps(io, url), name_was_free=is_new, **options))
             for logger in listeners:
                 stack.enter_context(shadowed(logger, after_save_checkpoint=lambda callback: None))
             readers.with_reads(self.stock._save_checkpoint, waiting=True)(trainer, filepath)  # the script's hooks
@@ -185,15 +183,9 @@ class ModelCheckpointMixin(Mixin):
                 readers.with_reads(trainer.save_checkpoint, waiting=True)(url, vars(self)["save_weights_only"])
         return tickets
 
-    def _overlaps(self, io: PluginBase, trainer: Any, url: str) -> bool:
-        if not io.toggled:
-            return True
-        if not _is_stock(self):  # it may open the file next
-            return False
-        if urls.scheme(url):
-            return True
-        local_files.make_opens_wait(io.saver, url)
-        return not local_files.runs_code_between_steps(trainer)
+    def _overlaps(self, io: PluginBase, url: str) -> bool:
+        """A script that does not know of us may open a file in its own local folder, and its subclass any file."""
+        return not io.toggled or (_is_stock(self) and (bool(urls.scheme(url)) or is_redirected(self)))
 
     def _save_last_checkpoint(self, trainer: Any, *arguments: Any) -> None:
         self.stock._save_last_checkpoint(trainer, *arguments)
@@ -212,7 +204,7 @@ class ModelCheckpointMixin(Mixin):
         elif trainer.is_global_zero:
             run.link(*map(run.saver.access.locate, (filepath, linkpath)))
             io = plugin_of(trainer)
-            if io and not self._overlaps(io, trainer, run.saver.access.locate(linkpath)):
+            if io and not self._overlaps(io, run.saver.access.locate(linkpath)):
                 run.saver.settle(linkpath)
 
     def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
@@ -220,7 +212,7 @@ class ModelCheckpointMixin(Mixin):
         if io and files and files.postpones_removal(io.saver.access.locate(filepath)):
             return
         self.stock._remove_checkpoint(trainer, filepath)
-        if io and io.fit and not self._overlaps(io, trainer, io.saver.access.locate(filepath)):
+        if io and io.fit and not self._overlaps(io, io.saver.access.locate(filepath)):
             io.saver.settle(filepath)
         if io and files and trainer.is_global_zero and (in_store := files.copy_of(io.saver.access.locate(filepath))):
             io.remove_checkpoint(in_store)
