@@ -185,12 +185,13 @@ class BaseCheckpointer:
         return {}
 
     def _finish(self, step: int | None) -> None:
-        """Commit `step` ahead of all older saves, and then those."""
-        run = self.run
+        """Commit `step` and all older saves. It goes first, unless the script has asked for each of them."""
+        run, is_urgent = self.run, self._has_budget or bool(self._agreed)
         run.catch_up()
         if step is not None:
-            self.save_step(step, urgent=True)
-        run.saver.operations.hurry()
+            self.save_step(step, is_urgent)
+        if is_urgent:
+            run.saver.operations.hurry()
         try:
             run.drain(run.saver.settings.grace if self._agreed else None)
         except WaitTimeoutError as error:  # the previous checkpoint is whole, and the process must go all the same

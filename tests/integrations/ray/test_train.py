@@ -173,6 +173,32 @@ def test_sigterm_to_one_worker_commits_the_step_and_no_save_splits_an_accumulati
     assert "The process receives a SIGTERM" in started.output(), "Ray's own handler did not end the worker"
 
 
+def test_a_continuous_checkpoint_in_a_worker_commits_on_sigterm_and_resumes_the_run(driver, s3, tmp_path):
+    case = {"continuous": [str(tmp_path / "own")], "batches": 5, "sigterm_after": 2, "epochs": 1}
+    with driver(case, failures=1) as started:
+        (kept,) = started.succeed().said("kept")
+    assert [note["start"] for note in notes("start")] == [0, 0, 3, 3] and [m["step"] for _, m in kept] == [5]
+    assert sorted(path.name for path in Path("own").glob("*.ckpt")) == ["continuous-3.ckpt", "continuous-5.ckpt"]
+
+
+def test_ray_hears_of_each_run_of_a_function_without_lightning(driver, s3, tmp_path):
+    for _ in range(2):  # the second start trains nothing
+        with driver({"own_url": str(tmp_path / "own")}) as started:
+            (kept,) = started.succeed().said("kept")
+        assert [note["step"] for note in notes("step", 0)] == [0, 1, 2] * 3
+        assert [metrics for _, metrics in kept] == [{"score": 0.5, "step": 3}] * 3
+    first, second, pointer = (path.partition("/")[2] for path, _ in kept)
+    assert s3.load(f"{first}/checkpoint.ckpt")["global_step"] == 3 and second.startswith("run/fit-2/checkpoint_")
+    assert json.loads(s3.read(f"{pointer}/checkpoint.json")) == {"url": f"{tmp_path}/own/continuous-3.ckpt"}
+
+
+def test_a_callback_that_is_told_not_to_resume_starts_over_and_deletes_nothing(driver, s3):
+    for _ in range(2):
+        with driver({"options": {"resume": False}, "epochs": 1}, workers=1) as started:
+            started.succeed()
+    assert [note["start"] for note in notes("start")] == [0, 0] and len(checkpoint_keys(s3)) == 2
+
+
 def test_a_killed_worker_spares_the_scripts_own_checkpoint_in_the_runs_folder(driver, s3):
     refused = s3.proxy.spoil(part_of("own.ckpt/checkpoint-"), Reply(500, "InternalError"))  # the overwrite
     with driver({"stage": 2, "epochs": 2, "own_path": f"{s3.url}/run/own.ckpt"}, workers=1):

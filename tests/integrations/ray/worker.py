@@ -126,6 +126,7 @@ def make_callbacks(case):
         return []
     if case.get("callback") == "stock":
         return [ray_lightning.RayTrainReportCallback()]
+    from lightning_async_ckpt import ContinuousCheckpoint
     from lightning_async_ckpt.ray import RayAsyncReportCallback
 
     options = dict(case.get("options", {}))
@@ -134,10 +135,26 @@ def make_callbacks(case):
         options |= {"spill_dir": f"{case['tiers']}/{rank + is_retry}", "peer_copies": 1}
     if "seconds" in options:
         options["train_time_interval"] = timedelta(seconds=options.pop("seconds"))
-    return [RayAsyncReportCallback(**options)]
+    return [RayAsyncReportCallback(**options), *map(ContinuousCheckpoint, case.get("continuous", ()))]
+
+
+def train_without_lightning(case):
+    """Two folds in Ray's storage, and then a run in a folder of its own."""
+    from lightning_async_ckpt import Checkpointer
+
+    for url in (None, None, case["own_url"]):
+        net = torch.nn.parallel.DistributedDataParallel(noisy.network())
+        state = {"net": net, "optimizer": torch.optim.AdamW(net.parameters()), "score": 0.5}
+        with Checkpointer(url, state) as run:
+            for batch in run.continuous(noisy.shuffled(), steps=3):
+                noisy.loss_of(net, batch).backward()
+                state["optimizer"].step()
+                note(case, step=run.step)
 
 
 def train(case):
+    if "own_url" in case:
+        return train_without_lightning(case)
     if "unreported" in case:
         return train_noisily(case)
     trainer = pl.Trainer(
