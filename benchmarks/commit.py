@@ -10,7 +10,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from harness.servers import s3_server
 from lightning_async_ckpt._util.patching import wrap
-from lightning_async_ckpt.commit.rendezvous import RECEIPT, Receipt, Rendezvous, Shard
+from lightning_async_ckpt.commit.receipts import RECEIPT, Receipt
+from lightning_async_ckpt.commit.rendezvous import Rendezvous, Shard
 from lightning_async_ckpt.format.manifest import StoredFile
 from lightning_async_ckpt.format.stamp import Stamp
 from lightning_async_ckpt.storage.access import Access

@@ -12,7 +12,7 @@ from ..format.manifest import MANIFEST, Manifest
 from ..storage import heartbeat, urls
 from ..storage.base import Entry, Store, Unfinished
 from .patience import follower_patience
-from .rendezvous import FAILED, RECEIPT, Receipt
+from .receipts import FAILED, RECEIPT, Receipt
 
 LEAST_AGE = 6 * heartbeat.PERIOD
 
@@ -137,8 +137,8 @@ class _Search:
         yield from ((file, _UNCOMMITTED) for name in staged if name != current for file in folders[name])
         if current is None and catalog.was_begun_in_place(self._store, root, notes):
             markers = [file for file in direct if heartbeat.is_marker(file.url)]
-            rest = [file for name in folders.keys() - staged for file in folders[name]]
-            rest += [file for file in direct if file not in markers]
+            rest = [*direct, *(file for name in folders.keys() - staged for file in folders[name])]
+            rest = [file for file in rest if not urls.relative(file.url, root).startswith(urls.BOOKKEEPING)]
             # The folder was empty when that save began. If anything was written after its end, another program's is.
             ended = max(file.modified for file in (*notes, *markers)) + 2 * heartbeat.PERIOD
             if all(file.modified <= ended for file in rest):

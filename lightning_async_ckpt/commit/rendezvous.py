@@ -7,46 +7,23 @@ then deletes them: a receipt that vanishes means "committed". A file named `fail
 import json
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from typing import Any
 
 from ..errors import CheckpointError, CorruptCheckpointError, NotFiniteError, OvertakenError
 from ..format import styles
-from ..format.manifest import Manifest, Shard, StoredFile, files_from_json, files_to_json
+from ..format.manifest import Manifest, Shard
 from ..format.stamp import Stamp
 from ..storage import urls
 from ..storage.base import Features, Store
 from ..storage.retry import Retry
 from . import in_place, pointer
 from .patience import Grace, Patience
-
-FAILED = "failed"
-RECEIPT = "receipt-"
+from .receipts import FAILED, RECEIPT, Receipt, ranks_among
 
 Turn = Callable[[], AbstractContextManager[bool]]
 """Held while a path changes. It gives False if a newer save has overtaken this one and must stay there."""
-
-
-@dataclass(frozen=True, slots=True)
-class Receipt:
-    folder: str
-    files: dict[str, StoredFile]
-    patience: float  # how long its rank waits for the commit, so that `gc` keeps off
-    index: Any = None
-    step: int | None = None
-
-    def encode(self) -> bytes:
-        fields = {"folder": self.folder, "patience": self.patience, "index": self.index, "step": self.step}
-        return json.dumps(fields | {"files": files_to_json(self.files)}).encode()
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Receipt":
-        fields = json.loads(data)
-        files, patience = files_from_json(fields["files"]), float(fields["patience"])
-        return cls(fields["folder"], files, patience, fields["index"], fields.get("step"))
 
 
 class PeerFailedError(CheckpointError):
@@ -66,16 +43,6 @@ def kind_of(error: Exception) -> type[CheckpointError]:
 def name_ranks(ranks: list[int]) -> str:
     shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
-
-
-def ranks_handed_in(store: Store, url: str, save_id: str) -> list[int]:
-    """The ranks whose files of an uncommitted save are stored; none if it has failed."""
-    names = [urls.name(entry.url) for entry in store.children(urls.join(url, urls.BOOKKEEPING, save_id))]
-    return [] if FAILED in names else _ranks_among(names)
-
-
-def _ranks_among(names: list[str]) -> list[int]:
-    return [int(name.removeprefix(RECEIPT)) for name in names if name.startswith(RECEIPT)]
 
 
 class Rendezvous:
@@ -128,15 +95,20 @@ class Rendezvous:
     def hand_in(self, receipt: Receipt) -> None:
         if self._shard.rank:
             self._may_commit = True
-            if not self._published(receipt):  # it is, where a restarted uploader repeats this step
+            # It has a manifest where a restarted uploader repeats this step.
+            if not any(map(self._manifest_in, self._places(receipt))):
                 self._store.put(self._receipt, receipt.encode())
 
-    def _published(self, receipt: Receipt) -> Manifest | None:
-        manifest = Manifest.read(self._store, urls.descend(self._url, receipt.folder))
-        if manifest is None and receipt.folder and self._style.in_place:  # it may have been moved in
-            with suppress(CorruptCheckpointError):
-                manifest = Manifest.read(self._store, self._url)
-        return manifest if manifest and manifest.stamp.save_id == self._stamp.save_id else None
+    def _manifest_in(self, folder: str) -> Manifest | None:
+        """If it is this save's."""
+        with suppress(CorruptCheckpointError):
+            manifest = Manifest.read(self._store, urls.descend(self._url, folder))
+            return manifest if manifest and manifest.stamp.save_id == self._stamp.save_id else None
+        return None
+
+    def _places(self, receipt: Receipt) -> list[str]:
+        """Where this save's files are after its commit."""
+        return [receipt.folder, ""] if self._style.in_place and receipt.folder else [receipt.folder]
 
     def settle(self, receipt: Receipt, grace: Grace = lambda: None, turn: Turn = lambda: nullcontext(True)) -> None:
         """Return once the save is committed, or its path has gone to a newer one."""
@@ -146,38 +118,48 @@ class Rendezvous:
         else:
             self._lead(receipt, patience, turn)
 
+    def _committed(self, own: Receipt) -> tuple[Manifest, str] | None:
+        """The manifest and the current folder, if an uploader that has died since got as far as the commit."""
+        for folder in self._places(own):
+            manifest = self._manifest_in(folder)
+            if manifest and (
+                not self._shard.move_pointer or self._style.current_folder(self._store, self._url) == folder
+            ):
+                return manifest, folder
+        return None
+
+    def _assemble(self, receipts: list[Receipt]) -> tuple[Manifest, Mapping[str, bytes], bytes | None]:
+        """The manifest, the small files and the pointer."""
+        self._check_agreement(receipts)
+        shard, style, name = self._shard, self._style, receipts[0].folder
+        folder, indexes = urls.descend(self._url, name), [receipt.index for receipt in receipts]
+        files = {name: file for receipt in receipts for name, file in receipt.files.items()}
+        manifest = Manifest(self._stamp, shard.style, shard.tag, shard.world_size, files)
+        manifest.check_present(folder, self._store.walk(folder))
+        last = style.last_files(shard.root_files, indexes)
+        content = style.pointer_to(name, indexes) if shard.move_pointer else None
+        return manifest.closed_by(last), last or shard.root_files, content
+
     def _lead(self, own: Receipt, patience: Patience, turn: Turn) -> None:
-        store, shard, style, url = self._store, self._shard, self._style, self._url
-        folder, self._is_in_place = urls.descend(url, own.folder), not own.folder
-        manifest, content, small = self._published(own), None, shard.root_files
-        current = style.current_folder(store, url) if manifest and shard.move_pointer else own.folder
-        is_moved_in = bool(manifest and style.in_place and current == "" and self._published(replace(own, folder="")))
-        resumed = manifest is not None and (current == own.folder or is_moved_in)
-        if not (manifest and resumed):
-            receipts = self._collect(own, patience)
-            self._check_agreement(receipts)
-            files = {name: file for receipt in receipts for name, file in receipt.files.items()}
-            manifest = Manifest(self._stamp, shard.style, shard.tag, shard.world_size, files)
-            manifest.check_present(folder, store.walk(folder))
-            indexes = [receipt.index for receipt in receipts]
-            if style.in_place:
-                manifest = manifest.closed_by(small := style.last_files(small, indexes))
-            if shard.move_pointer:
-                content = style.pointer_to(own.folder, indexes)
+        store, shard, url = self._store, self._shard, self._url
+        if committed := self._committed(own):
+            (manifest, current), self._may_commit = committed, True
+        else:
+            (manifest, small, content), current = self._assemble(self._collect(own, patience)), own.folder
         self.total_size = sum(file.size for file in manifest.files.values())
+        is_staged, self._is_in_place = self._style.in_place and bool(current), not own.folder
         with turn() as is_newest:
             previous = None
             if not is_newest and own.folder:
-                store.delete([urls.join(folder, name) for name in manifest.files])
-                store.prune(folder)
-            elif is_newest and not resumed:
+                store.delete([urls.join(url, own.folder, name) for name in manifest.files])
+                store.prune(urls.join(url, own.folder))
+            elif is_newest and not committed:
                 self.check_claim()
-                if style.in_place and own.folder:
+                if is_staged:
                     in_place.take_claim(store, url, self._id)
                 self._may_commit = True
                 previous = pointer.publish(store, url, own.folder, manifest, small, content)
-            if is_newest and style.in_place and own.folder and not is_moved_in:
-                self._may_commit = True
+            if is_newest and is_staged:
                 in_place.move_in(store, url, own.folder, manifest, self._id)
             self._clear_room()
             if is_newest and (shard.move_pointer or previous is None or styles.tag_of(previous) != shard.tag):
@@ -215,7 +197,7 @@ class Rendezvous:
         names = [urls.name(entry.url) for entry in self._store.children(self._room)]
         if FAILED in names:
             self._raise_if_failed()
-        return _ranks_among(names)
+        return ranks_among(names)
 
     def _follow(self, patience: Patience) -> None:
         # The more ranks, the rarer their looks, so that together they never press the store.

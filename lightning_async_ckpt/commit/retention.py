@@ -13,7 +13,7 @@ from ..storage.base import Store
 from ..storage.copying import copy_file
 from ..storage.heartbeat import Heartbeat
 from . import in_place, pointer
-from .rendezvous import FAILED
+from .receipts import FAILED
 
 
 def remove(store: Store, url: str, last_save_id: str | None = None) -> None:

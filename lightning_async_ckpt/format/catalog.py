@@ -218,8 +218,8 @@ def find_deepspeed(store: Store, url: str, tag: str | None) -> Checkpoint:
     holds_stock_files = any(urls.name(entry.url) in (styles.FOLDER.pointer, MANIFEST) for entry in listing)
     found = _examine_sharded(store, url, listing) if tag is None or holds_stock_files else None
     if found and holds_stock_files:
-        name = tag or styles.DEEPSPEED.current_folder(store, found.require_whole().folder or url)
-        return subfolder(found.require_whole(), name or "DeepSpeed shards", styles.DEEPSPEED.name)
+        shards = tag or styles.DEEPSPEED.current_folder(store, found.require_whole().folder or url)
+        return subfolder(found.require_whole(), shards or "DeepSpeed shards", styles.DEEPSPEED.name)
     if tag is None:
         if found and found.has_tags:
             return found.require_whole()

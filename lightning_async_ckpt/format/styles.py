@@ -1,7 +1,6 @@
 """The layouts of sharded checkpoints: where the files lie, and which small file names the current ones."""
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,18 +35,17 @@ def claim_on(url: str, tag: str) -> str:
     return urls.join(url, urls.BOOKKEEPING, f"claim-{tag}")
 
 
-class Style(ABC):
+class Style:
     name: str
     pointer: str
     largest_pointer: int
     has_tags = False  # the user names the folder, and several may lie side by side
     in_place = False  # the files end up beside the pointer
-    unstamped_suffix: str | None = None  # of files that hold many archives, at offsets that allow no comment
     beside_pointer: tuple[str, ...] = ()  # files of the folder that stock readers look for one level up
 
-    @abstractmethod
     def pointer_to(self, folder_name: str, indexes: list[Any]) -> bytes:
         """The pointer's content, given each rank's `Shard.index`."""
+        return (folder_name or HERE).encode()
 
     def moved_pointer(self, pointer: bytes, folder_name: str) -> bytes:
         """The content of `pointer` for a copy of its folder that has the fresh name of the same save."""
@@ -75,17 +73,11 @@ class Style(ABC):
 class _DeepSpeedStyle(Style):
     name, pointer, largest_pointer, has_tags = "deepspeed", LATEST, 4096, True
 
-    def pointer_to(self, folder_name: str, indexes: list[Any]) -> bytes:
-        return folder_name.encode()
-
 
 class _FolderStyle(Style):
     """Stock files of any kind under their own names, as in Hugging Face's `checkpoint-N`."""
 
     name, pointer, largest_pointer, in_place = "folder", "async_ckpt_committed", 4096, True
-
-    def pointer_to(self, folder_name: str, indexes: list[Any]) -> bytes:
-        return (folder_name or HERE).encode()
 
     def last_files(self, root_files: Mapping[str, bytes], indexes: list[Any]) -> dict[str, bytes]:
         """An index has a rank's DCP plan for each subfolder."""
@@ -100,7 +92,7 @@ class _FolderStyle(Style):
 
 class _DcpStyle(Style):
     name, pointer, largest_pointer = "dcp", DCP_METADATA, 1 << 30
-    unstamped_suffix, beside_pointer = ".distcp", (DCP_EXTRAS,)
+    beside_pointer = (DCP_EXTRAS,)
 
     def pointer_to(self, folder_name: str, indexes: list[Any]) -> bytes:
         return dcp_metadata.build(folder_name, indexes)
@@ -121,4 +113,5 @@ POINTERS = frozenset(style.pointer for style in STYLES.values())
 
 
 def is_stamped(file_name: str) -> bool:
-    return not any(style.unstamped_suffix and file_name.endswith(style.unstamped_suffix) for style in STYLES.values())
+    """DCP's files hold many archives, at offsets that allow no comment."""
+    return not file_name.endswith(".distcp")

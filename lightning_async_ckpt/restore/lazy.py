@@ -97,7 +97,9 @@ class LazyArchive:
             yield self.fill(tensor).reshape(-1)
             return
         skip, wanted = tensor.storage_offset(), tensor.numel()
-        for data in self._read(self._records[tensor.untyped_storage().data_ptr()]):
+        record, offset = self.place_of(tensor)
+        problem = f"{self._reader.url} is corrupt: record {record.name} does not match its checksum."
+        for data in read_checked(self._reader, offset, record.size, record.crc, self._concurrency, problem):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about read-only memory, which is only read
                 piece = torch.frombuffer(data, dtype=tensor.dtype)
@@ -105,10 +107,3 @@ class LazyArchive:
             wanted -= len(piece)
             self._tick(piece.nbytes)
             yield piece
-
-    def _read(self, record: Record) -> Iterator[bytes]:
-        reader, problem = (
-            self._reader,
-            f"{self._reader.url} is corrupt: record {record.name} does not match its checksum.",
-        )
-        return read_checked(reader, record.locate(reader), record.size, record.crc, self._concurrency, problem)

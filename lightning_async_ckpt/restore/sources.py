@@ -1,29 +1,23 @@
 """The places that a stored file's bytes can come from, nearest first."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from .._util.reporting import log
 from ..errors import CheckpointError
 from ..storage.base import Reader, Store
+from ..tiers.local import LocalTier
 
 T = TypeVar("T")
-
-
-class Source(Protocol):
-    """Somewhere nearer than the store, such as the node's tier."""
-
-    def copies(self, save_id: str, url: str) -> Iterable[tuple[Store, str]]:
-        """The files that may equal the stored file `url` of that save."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
     store: Store
     concurrency: int = 32
-    nearer: Sequence[Source] = ()
+    nearer: Sequence[LocalTier] = ()
 
     def read(self, stored: Reader, save_id: str | None, action: Callable[[Reader], T]) -> T:
         """Run `action`, which must check what it reads, on each copy of `stored` until one serves."""

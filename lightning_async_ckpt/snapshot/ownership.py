@@ -29,7 +29,7 @@ def own_bytes(tensor: torch.Tensor) -> torch.UntypedStorage:
     storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     if start + tensor.nbytes > storage.nbytes() and tensor.nbytes:
         raise CheckpointError("A tensor's memory has been freed, as FSDP does between uses. Gather it before the save.")
-    return storage if tensor.nbytes == storage.nbytes() else storage[start : start + tensor.nbytes]  # type: ignore[no-any-return]
+    return storage if tensor.nbytes == storage.nbytes() else storage[start : start + tensor.nbytes]
 
 
 class Regions:

@@ -3,11 +3,12 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .._util.units import MIB
-from ..errors import CorruptCheckpointError, NotFoundError, RequestRejectedError
+from ..errors import CorruptCheckpointError, NotFoundError, RequestRejectedError, StoreError
 from .retry import Retry
 
 SMALL_FILE = 256 * MIB
@@ -140,17 +141,26 @@ class Store(ABC):
     def children(self, folder: str) -> list[Entry]:
         """The files and folders directly in `folder`; none if it is missing."""
 
-    @abstractmethod
     def walk(self, folder: str) -> list[Entry]:
-        """Every file below `folder`."""
+        """Every file below `folder`. It follows no link to a folder."""
+        entries = (entry for entry in self.children(folder) if not (entry.is_folder and self.is_link(entry.url)))
+        return [file for entry in entries for file in (self.walk(entry.url) if entry.is_folder else [entry])]
 
     @abstractmethod
     def open(self, url: str) -> Reader:
         """Raises NotFoundError."""
 
-    @abstractmethod
     def put(self, url: str, data: bytes) -> None:
         """Replace a small file in one step."""
+        upload = self.begin(url, 1, Features())
+        try:
+            upload.write(Part(1, 0, len(data), 0, [memoryview(data)]), lambda size: None)
+            upload.commit()
+        except StoreError:
+            with suppress(StoreError):
+                if upload.unfinished:
+                    self.with_retry(Retry(0)).abort(upload.unfinished)
+            raise
 
     def create(self, url: str, data: bytes) -> None:
         """Write a small file unless one exists. Needs `Features.exclusive_create`; read it to learn who won."""
@@ -192,15 +202,10 @@ class Store(ABC):
 
     def get(self, url: str, limit: int = SMALL_FILE) -> bytes | None:
         """A small file, or None if it is missing. Raises CorruptCheckpointError above `limit` bytes."""
-        try:
-            reader = self.open(url)
-        except NotFoundError:
-            return None
-        try:
+        with suppress(NotFoundError), closing(self.open(url)) as reader:
             check_small(url, reader.size, limit)
             return reader.read(0, reader.size)
-        finally:
-            reader.close()
+        return None
 
 
 class Backend(ABC):

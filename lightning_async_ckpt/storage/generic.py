@@ -80,20 +80,11 @@ class FsspecStore(Store):
             if name != self.path(folder)
         ]
 
-    def walk(self, folder: str) -> list[Entry]:
-        entries = self.children(folder)
-        return [file for entry in entries for file in (self.walk(entry.url) if entry.is_folder else [entry])]
-
     def open(self, url: str) -> Reader:
         entry = self.stat(url)
         if entry is None:
             raise NotFoundError(f"Checkpoint file not found: {url}")
         return _FsspecReader(self, entry)
-
-    def put(self, url: str, data: bytes) -> None:
-        upload = _FsspecUpload(self, url)
-        upload.write(Part(1, 0, len(data), 0, [memoryview(data)]), lambda size: None)
-        upload.commit()
 
     def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
         return _FsspecUpload(self, url)

@@ -108,28 +108,10 @@ class LocalStore(Store):
             return [entry for entry in entries if entry]
         return []
 
-    def walk(self, folder: str) -> list[Entry]:
-        found = []
-        for entry in self.children(folder):
-            if not entry.is_folder:
-                found.append(entry)
-            elif not self.is_link(entry.url):
-                found += self.walk(entry.url)
-        return found
-
     def open(self, url: str) -> Reader:
         if self.stat(url) is None:
             raise NotFoundError(f"Checkpoint file not found: {url}")
         return _LocalReader(url)
-
-    def put(self, url: str, data: bytes) -> None:
-        upload = _LocalUpload(url)
-        try:
-            upload.write(Part(1, 0, len(data), 0, [memoryview(data)]), lambda size: None)
-            upload.commit()
-        except StoreError:
-            self.delete([upload.partial])
-            raise
 
     def create(self, url: str, data: bytes) -> None:
         partial = urls.temporary_name(urls.parent(url))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 
-from ..commit.rendezvous import ranks_handed_in
+from ..commit.receipts import ranks_handed_in
 from ..format import catalog
 from ..storage import urls
 from ..storage.base import Features, Store

@@ -1,7 +1,6 @@
 """Send one file from this process, for commands that have no training to keep out of the way of."""
 
 import uuid
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from .transfer import Shared, Throttle, Transfer
 def send(
     store: Store, features: Features, url: str, content: Content, settings: Settings, tick: Callable[[int], object]
 ) -> None:
-    shared = Shared(replace(settings, reuse=False), Throttle(settings.bandwidth), OrderedDict())
+    shared = Shared(replace(settings, reuse=False), Throttle(settings.bandwidth))
     transfer = Transfer(shared, store, features, url, content, on_progress=tick)
     heartbeat = Heartbeat(store, urls.parent(url), uuid.uuid4().hex, [url])
     try:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..commit import retention
-from ..commit.rendezvous import PeerFailedError, Receipt, Rendezvous, kind_of
+from ..commit.receipts import Receipt
+from ..commit.rendezvous import PeerFailedError, Rendezvous, kind_of
 from ..errors import (
     CheckpointError,
     CorruptCheckpointError,

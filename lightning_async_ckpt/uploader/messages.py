@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..commit.rendezvous import Receipt
+from ..commit.receipts import Receipt
 from ..errors import CheckpointError
 from ..format.files.layout import Layout
 from ..format.manifest import Shard

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import traceback
-from collections import OrderedDict
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -34,7 +33,7 @@ class Service:
         self._settings = settings = start.settings
         arena = memoryview(mmap.mmap(arena_descriptor, 0, prot=mmap.PROT_READ))
         tier = LocalTier(settings.spill_dir, settings.spill_limit) if settings.spill_dir else None
-        shared = Shared(settings, Throttle(settings.bandwidth), OrderedDict(), priority)
+        shared = Shared(settings, Throttle(settings.bandwidth), priority)
         self._context = JobContext(shared, arena, self._emit, self._give_way, tier)
         self._scheduler = Scheduler()
         self._jobs: dict[int, SaveJob | RetentionJob] = {}

@@ -49,8 +49,8 @@ class Shared:
 
     settings: Settings
     throttle: Throttle
-    stored_parts: OrderedDict[bytes, StoredRange]  # by `_digest`
     priority: Priority = field(default_factory=Priority)
+    stored_parts: OrderedDict[bytes, StoredRange] = field(default_factory=OrderedDict)  # by `_digest`
 
 
 def _digest(part: Part) -> bytes:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -235,3 +236,32 @@ def test_two_ranks_cannot_give_the_same_file(local, tmp_path):
     ]:
         with pytest.raises(CheckpointError, match="a was given twice"):
             ticket.wait(60)
+
+
+def test_gc_of_a_dead_save_in_a_runs_folder_spares_the_runs_records(tmp_path):
+    room = tmp_path / "x/.async_ckpt/0123456789ab-1"
+    kept = {"x/.async_ckpt.attempts/1.json", "x/.async_ckpt.run"}
+    for path in (room / "folder", room.parent / "claim-files", tmp_path / "x/a.pt", *map(tmp_path.joinpath, kept)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(".")
+    collect(LocalStore(), str(tmp_path))
+    assert files_in(tmp_path) == kept
+
+
+@pytest.mark.parametrize(
+    ("overwrites", "operation", "key"),
+    [(False, "Put", "x/latest"), (True, "Put", "x/latest"), (True, "Delete", "2/model.safetensors")],
+)
+def test_an_uploader_that_is_killed_in_the_commit_finishes_it_when_restarted(s3, tmp_path, overwrites, operation, key):
+    with Ranks(2, s3.options) as ranks:
+        if overwrites:
+            commit(ranks, f"{s3.url}/x", 1)
+        gate = s3.proxy.hold(lambda r: r.operation == operation and r.key.endswith(key), DENIED)
+        tickets = save(ranks, f"{s3.url}/x", 2)
+        gate.await_request(30)
+        s3.proxy.rule = lambda request: None
+        os.kill(ranks.savers[0].uploader_pids()[0], signal.SIGKILL)
+        for ticket in tickets:
+            ticket.wait(60)
+        collect(ranks.savers[0].store(s3.url), s3.url)
+    assert {key.split("x/", 1)[1] for key in s3.keys()} == names(2) | OURS and s3.read("x/state.json") == b"2"
