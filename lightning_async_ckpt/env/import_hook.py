@@ -7,13 +7,13 @@ from types import ModuleType
 from typing import Any
 
 from .._util.patching import wrap
-from . import no_effect
+from . import huggingface, no_effect
 
 # While the variable is on, each function is called with its module as soon as that has been imported. The framework's
 # own import is still under way then, so a function only wraps a method, and the wrapper imports what it needs.
 AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
-    "transformers.trainer": no_effect.warn_in_trainer,
-    "accelerate.accelerator": no_effect.warn_in_accelerator,
+    "transformers.trainer": huggingface.serve_trainer,
+    "accelerate.accelerator": huggingface.serve_accelerator,
     "deepspeed.runtime.engine": no_effect.warn_in_engine,
     "torch.serialization": no_effect.warn_in_torch_save,
 }

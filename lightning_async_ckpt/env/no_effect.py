@@ -16,14 +16,6 @@ _SERVED = ("lightning_async_ckpt.core.saver", "lightning", "pytorch_lightning", 
 _has_warned = False
 
 
-def warn_in_trainer(module: ModuleType) -> None:
-    _warn_in(module.Trainer, "train", "Hugging Face's Trainer", _USE_CHECKPOINTER, unless_imported=())
-
-
-def warn_in_accelerator(module: ModuleType) -> None:
-    _warn_in(module.Accelerator, "save_state", "Accelerate", _USE_CHECKPOINTER, unless_imported=())
-
-
 def warn_in_engine(module: ModuleType) -> None:
     _warn_in(module.DeepSpeedEngine, "save_checkpoint", "a plain DeepSpeed engine", _USE_ATTACH)
 
@@ -32,12 +24,12 @@ def warn_in_torch_save(module: ModuleType) -> None:
     _warn_in(module, "save", "torch.save", _USE_CHECKPOINTER)
 
 
-def _warn_in(owner: Any, function: str, title: str, cure: str, unless_imported: tuple[str, ...] = _SERVED) -> None:
+def _warn_in(owner: Any, function: str, title: str, cure: str) -> None:
     def warn_and_call(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         from .._util.reporting import log
 
         global _has_warned
-        if not (_has_warned or sys.modules.keys() & unless_imported) and os.environ.get("RANK", "0") == "0":
+        if not (_has_warned or sys.modules.keys() & _SERVED) and os.environ.get("RANK", "0") == "0":
             _has_warned = True
             problem = f"it has no effect on {title}, whose checkpoints are not uploaded"
             log.warning("%s is set, but %s. %s", VARIABLE, problem, cure)

@@ -18,6 +18,7 @@ class Saved:
     taken: float = 0.0  # orders only those
     is_stored: bool = True  # if not, it is only in the tiers
     problem: str | None = None  # why not even its attempt can be read
+    is_rotated: bool = True  # if not, it is one of the script's own saves: good to resume, but not ours to remove
 
     @property
     def order(self) -> tuple[int, float]:
@@ -39,7 +40,8 @@ class Line:
             self.record = self.abandon()
         if start and not (self.record.start and self.record.start.is_same(start)):
             # A script that passes the newest checkpoint itself does not go back.
-            goes_on = start.place in [saved.name for saved in self.candidates()[:1]]
+            own = [saved for saved in self.candidates() if not saved.is_rotated]
+            goes_on = start.place in [saved.name for saved in (*self.candidates()[:1], *own[:1])]
             self.record = replace(self.record, start=start)
             if not goes_on:
                 self.record = replace(self.record, line=self.attempt, milestones={})
@@ -98,7 +100,7 @@ class Line:
 
     def _stored(self) -> list[Saved]:
         """Oldest first."""
-        return [saved for saved in reversed(self.candidates()) if saved.is_stored]
+        return [saved for saved in reversed(self.candidates()) if saved.is_stored and saved.is_rotated]
 
     def _start_name(self) -> list[str]:
         return [self.record.start.place] if self.record.start else []
@@ -116,7 +118,7 @@ class Line:
             return []
         kept = [saved for saved in stored if saved.name in self.record.milestones]
         kept = _with_milestones(kept, [s for s in stored if s.attempt == self.attempt], self.record.keep_every)
-        staying = self._reserved.union(saved.name for saved in kept)
+        staying = self._reserved.union(s.name for s in self._all() if s in kept or not s.is_rotated)
         obsolete = [s.name for s in self.candidates() if s.order < stored[-keep].order and s.name not in staying]
         for other in obsolete:
             del self._found[other]

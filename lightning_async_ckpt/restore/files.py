@@ -70,7 +70,7 @@ def _write(reader: Reader, path: str, expected: StoredFile | None, concurrency: 
         checked_pieces(reader, expected, concurrency) if expected else read_span(reader, 0, reader.size, concurrency)
     )
     with _replacing(path, reader.url) as temporary:
-        if link and reader.is_local:
+        if link and reader.is_local and os.path.isfile(reader.url):  # a tier's small files are in memory
             for _ in pieces if expected else ():
                 pass
             os.symlink(reader.url, temporary)

@@ -115,6 +115,35 @@ def trainer(plan, make_callback=None):
     return model
 
 
+def hugging_face(plan):
+    import transformers
+
+    from lightning_async_ckpt.huggingface import attach
+    from tests.integrations.huggingface.jobs import make_trainer, samples
+
+    class Report(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            plan.after_update(state.global_step, model)
+
+    made = make_trainer(Report(), data=samples(14), max_steps=STEPS)
+    if plan.url:
+        attach(made, plan.url, continuous=True, **plan.policy)
+    made.train(plan.start)
+    return made.model
+
+
+def accelerate(plan):
+    from accelerate import Accelerator
+
+    from lightning_async_ckpt.huggingface import attach
+
+    made, net = Accelerator(cpu=True), network()
+    net, optimizer, batches = made.prepare(net, torch.optim.AdamW(net.parameters()), shuffled())
+    if plan.url:
+        batches = attach(made, plan.url, **plan.policy).continuous(batches, steps=STEPS, start=plan.start)
+    return _loop(plan, net, batches, _by_hand(optimizer, made.backward))
+
+
 def ray_plain(plan):
     return plain(plan, in_rays_storage=True)
 
@@ -125,7 +154,10 @@ def ray_lightning(plan):
     return trainer(plan, lambda: RayAsyncReportCallback(**{k: v for k, v in plan.policy.items() if k != "keep"}))
 
 
-ADAPTERS = {adapter.__name__: adapter for adapter in (plain, fabric, engine, trainer, ray_plain, ray_lightning)}
+ADAPTERS = {
+    adapter.__name__: adapter
+    for adapter in (plain, fabric, engine, trainer, hugging_face, accelerate, ray_plain, ray_lightning)
+}
 
 
 def train(adapter, fields):

@@ -9,13 +9,6 @@ import pytest
 
 from lightning_async_ckpt.env import import_hook
 
-HUGGING_FACE = """
-import torch, transformers
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2))
-arguments = transformers.TrainingArguments("out", max_steps=2, save_steps=1, use_cpu=True, report_to=[])
-data = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 16
-transformers.Trainer(model, arguments, train_dataset=data).train()
-"""
 PLAIN = "import torch; torch.save({}, 'a.pt'); torch.save({}, 'b.pt')"
 
 
@@ -27,10 +20,9 @@ def warnings_of(script, variable):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "name"), [(HUGGING_FACE, "Hugging Face's Trainer"), (PLAIN, "torch.save")])
-def test_it_is_said_once(script, name):
-    (warning,) = warnings_of(script, "s3://bucket/run")
-    assert warning.startswith(name)
+def test_it_is_said_once():
+    (warning,) = warnings_of(PLAIN, "s3://bucket/run")
+    assert warning.startswith("torch.save")
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The adapters for Hugging Face's Trainer and Accelerate."""

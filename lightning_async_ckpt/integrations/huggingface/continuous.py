@@ -1,0 +1,262 @@
+"""One call of `Trainer.train` that also saves continuously, and resumes exactly.
+
+A continuous checkpoint is taken right after an optimizer step. What the Trainer had yet to do for that step (log,
+evaluate, save, end the epoch) is noted in it, and the resumed job does that first.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_async_ckpt._util.patching import shadowed, wrap
+from lightning_async_ckpt._util.reporting import log
+from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
+from lightning_async_ckpt.checkpointer.position.tracker import KEY
+from lightning_async_ckpt.checkpointer.record import folds
+from lightning_async_ckpt.checkpointer.series import Series
+from lightning_async_ckpt.checkpointer.subject import Extras, Options, Subject
+from lightning_async_ckpt.core.saver import Saver
+from lightning_async_ckpt.core.ticket import Ticket
+from lightning_async_ckpt.lineage.line import Saved
+from lightning_async_ckpt.lineage.record import Record
+from lightning_async_ckpt.settings import Place
+from lightning_async_ckpt.storage import urls
+from lightning_async_ckpt.storage.base import Store
+
+from ..ray.worker import new_notice
+from . import internals, setups
+from .loaders import LoaderPlace, start_persistent_workers
+from .training import Training
+
+_HYPERPARAMETERS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "seed", "data_seed"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
+)
+_FLAGS = ("should_log", "should_evaluate", "should_save", "should_epoch_stop", "should_training_stop")
+
+
+class _WithScriptsSaves(Series):
+    """The script's `checkpoint-N` may be newer than any continuous checkpoint, so a run resumes those too."""
+
+    def __init__(self, series: Series, scripts: Callable[[], list[Saved]]) -> None:
+        super().__init__(series.folder, series.splits_folds)
+        self._scripts = scripts
+
+    def saved_in(self, store: Store, folder: str, record: Record) -> list[Saved]:
+        return super().saved_in(store, folder, record) + self._scripts()
+
+
+class _Checkpointer(BaseCheckpointer):
+    def finite_check(self) -> Options:
+        return {"must_be": self._goodness.must_be, "trained": self._goodness.tensors()}
+
+
+class ContinuousTraining(Training):
+    def __init__(self, trainer: Any, saver: Saver, series: Series, policy: Policy) -> None:
+        super().__init__(trainer, saver)
+        subject = Subject(
+            self._save_continuous,
+            lambda: [trainer.model],
+            lambda: [setups.inner_optimizer(trainer.optimizer)],
+            lambda: [trainer.lr_scheduler],
+            folds.numbers([trainer]),
+            {name: getattr(trainer.args, name) for name in _HYPERPARAMETERS},
+        )
+        self.checkpointer = _Checkpointer(
+            self.run, subject, _WithScriptsSaves(series, self._scripts_saves), policy, new_notice()
+        )
+        self._loaded: Extras | None = None  # where the interrupted job stood, if it can be resumed exactly
+        self._epoch: dict[str, Any] = {}  # the keywords of the epoch under way
+        self._logs: list[float | None] = []
+        self._place_at_end: Extras | None = None  # of the loader, once the epoch's loop is over
+        self._is_continuous_save = False
+        self._stock_load_rng = getattr(trainer, internals.LOAD_RNG)
+        self._stock_log_evaluate_save = getattr(trainer, internals.LOG_EVALUATE_SAVE)
+
+    def _set_up(self) -> None:
+        self.checkpointer.set_up()
+        super()._set_up()
+        self._wrap("create_scheduler", self._create_scheduler)
+        self._hooks.callback(wrap(*internals.batch_skipper(self._trainer), self._skip_batches))
+        self._wrap(internals.EVALUATE, self._evaluate)
+        self._wrap(internals.LOAD_RNG, lambda original, folder: None if self._loaded else original(folder))
+
+    def _abandon(self) -> None:
+        try:
+            self.run.abandon(resumes_by_itself=True)
+        finally:
+            self.checkpointer.abandon()
+
+    # Resuming.
+
+    def _scripts_saves(self) -> list[Saved]:
+        stamps = ((url, stamp) for url, stamp in self._folders.whole.items() if stamp and stamp.attempt)
+        return [Saved(urls.name(url), s.step or 0, s.attempt, s.taken, is_rotated=False) for url, s in stamps]
+
+    def _resume(self, resume: Place | bool | None) -> str | None:
+        def choose() -> tuple[str | None, list[str]]:
+            if not resume or resume is True:
+                return None, self._newest() if resume else []
+            named = self._named(resume)
+            is_whole = len(named) == 1 and urls.name(named[0]) == Path(resume).name
+            return (named[0], []) if is_whole else (None, named)
+
+        return self.checkpointer.resume(self._fetch, *self._ranks.from_first(choose))
+
+    def _create_scheduler(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        scheduler = original(*arguments, **keywords)
+        self.checkpointer.attempt.note_optimizers()
+        return scheduler
+
+    def _batching(self) -> list[int]:
+        args = self._trainer.args
+        return [args.train_batch_size, args.gradient_accumulation_steps, self._ranks.count]
+
+    def _limits(self) -> list[int]:
+        return [self._trainer.state.max_steps, self._trainer.state.num_train_epochs]
+
+    def _read_position(self) -> Extras | None:
+        if self._local is None or self._trainer.args.ignore_data_skip:
+            return None
+        path = self._local / f"{KEY}_{self._ranks.rank}.pt"
+        position: Extras | None = torch.load(path, weights_only=True) if path.exists() else None
+        if not self._ranks.any(position is None or position["batching"] != self._batching()):
+            return position
+        if self._ranks.rank == 0:
+            log.warning(
+                "The resumed run may differ from an unbroken one: its checkpoint was not saved continuously, or with "
+                "another batch size or number of ranks."
+            )
+        return None
+
+    def _init_state(self, original: Callable[..., tuple[int, int]], *arguments: Any) -> tuple[int, int]:
+        start, state = super()._init_state(original, *arguments), self._trainer.state
+        self._loaded = position = self._read_position()
+        is_done, nowhere = state.global_step >= state.max_steps, (state.num_train_epochs, 0)
+        if position is None:
+            return nowhere if is_done else start
+        flags = position["flags"]
+        flags["should_training_stop"] = is_done or (
+            flags["should_training_stop"] and position["limits"] == self._limits()
+        )
+        if position["has_ended"] and flags["should_training_stop"]:
+            return nowhere
+        if position["has_ended"] and position["data"]["batches"] is None:
+            return position["epoch"] + 1, 0
+        return position["epoch"], position["batches"]
+
+    def _skip_batches(self, original: Callable[..., Any], loader: Any, batches: int) -> Any:
+        if not self._loaded:
+            self._data.skip(batches)
+        return loader
+
+    def _exportable_callbacks(self) -> dict[str, Any]:
+        from transformers.trainer_callback import ExportableState
+
+        found = [each for each in self._trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+        kinds = [type(each).__name__ for each in found]
+        return {f"{kind}.{kinds[:index].count(kind)}": found[index] for index, kind in enumerate(kinds)}
+
+    def _begin(self, epoch: dict[str, Any]) -> None:
+        trainer, position = self._trainer, self._loaded
+        self._data = LoaderPlace(epoch["train_dataloader"])
+        self._hooks.enter_context(self._data.following())
+        self.checkpointer.begin(self._step)
+        if position is None:
+            return
+        self._data.load(position["data"])
+        for name in position["eval_loaders"]:
+            start_persistent_workers(trainer.get_eval_dataloader(None if name == "eval" else name))
+        states = json.loads(position["callbacks"])
+        for name, callback in self._exportable_callbacks().items():
+            for attribute, value in states.get(name, {}).items():
+                setattr(callback, attribute, value)
+        loss = internals.put_sums(trainer, position["sums"])
+        self._stock_load_rng(str(self._local))
+        if position["has_ended"]:
+            return
+        vars(trainer.control).update(position["flags"])
+        self._logs = grad_norm, learning_rate = position["logs"]
+        context = (epoch[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time"))
+        self._has_begun = True
+        self._stock_log_evaluate_save(loss, grad_norm, *context, learning_rate=learning_rate)
+        control = trainer.control
+        if control.should_epoch_stop or control.should_training_stop or position["data"]["batches"] is None:
+            epoch["num_update_steps_per_epoch"] = 0  # only the epoch's end is left
+
+    # The loop.
+
+    def _run_epoch(self, original: Callable[..., None], **keywords: Any) -> None:
+        self._epoch, self._place_at_end = keywords, None
+        super()._run_epoch(original, **keywords)
+
+    def _evaluate(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._loaded and not self._has_begun:  # `eval_on_start`, which the run has had
+            return {}
+        started, metrics = time.monotonic(), original(*arguments, **keywords)
+        self.checkpointer.validation_seconds = time.monotonic() - started
+        return metrics
+
+    def _log_evaluate_save(self, original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        trainer, self._logs = self._trainer, [arguments[1], keywords.get("learning_rate")]
+        if self._count_step():
+            ends_epoch = trainer.args.eval_strategy == "epoch" and self._data.prepared.end_of_dataloader
+            self.checkpointer.after_batch(self._step, validation_follows=trainer.control.should_evaluate or ends_epoch)
+        else:
+            # A run that has stopped in mid-epoch goes on there, if it is given more steps.
+            self._place_at_end = self._data.state(ends_pass=not trainer.control.should_training_stop)
+        original(*arguments, **keywords)
+
+    def _finalize(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._trainer.control.should_training_stop |= self._has_begun
+        self.checkpointer.end(self._step if self._has_begun else None)
+        if self._loaded and not self._has_begun:  # the script draws next what it would have drawn after training
+            self._stock_load_rng(str(self._local))
+        result = super()._finalize(original, *arguments, **keywords)
+        self.checkpointer.close()
+        return result
+
+    # Saving.
+
+    def _scripts_options(self) -> Options:
+        is_resumable = not self._trainer.args.save_only_model
+        return self.checkpointer.finite_check() | {"attempt": self.checkpointer.attempt.number * is_resumable}
+
+    def _save_continuous(self, url: str, extras: Extras, options: Options) -> Ticket | None:
+        with shadowed(self, _is_continuous_save=True):
+            return self._save(url, options, self._epoch["model"])
+
+    def _saving(self) -> AbstractContextManager[Any]:
+        stack, trainer = ExitStack(), self._trainer
+        if self._is_continuous_save:
+            stack.enter_context(shadowed(trainer.args, save_only_model=False))
+            if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:  # whose own files hold the weights too
+                stack.enter_context(internals.without(trainer, "save_model"))
+        return stack
+
+    def _add_to(self, folder: Path) -> None:
+        trainer, epoch = self._trainer, self._epoch
+        if trainer.args.save_only_model and not self._is_continuous_save:
+            return
+        flags = {name: bool(getattr(trainer.control, name)) for name in _FLAGS}
+        callbacks = {name: each.state().get("attributes", {}) for name, each in self._exportable_callbacks().items()}
+        position = {
+            "epoch": epoch["epoch"],
+            "batches": round((trainer.state.epoch - epoch["epoch"]) * epoch["steps_in_epoch"]),
+            "has_ended": self._place_at_end is not None,
+            "data": self._place_at_end or self._data.state(),
+            "flags": flags | {"should_save": flags["should_save"] and self._is_continuous_save},
+            "logs": [None if value is None else float(value) for value in self._logs],
+            "sums": internals.sums_of(trainer),
+            "callbacks": json.dumps(callbacks),
+            "eval_loaders": internals.persistent_eval_loaders(trainer),
+            "batching": self._batching(),
+            "limits": self._limits(),
+        }
+        torch.save(position, folder / f"{KEY}_{self._ranks.rank}.pt")

@@ -1,0 +1,66 @@
+"""Jobs of several real ranks on the CPU, against the stock ones."""
+
+import pytest
+import transformers
+
+from harness import warm
+from lightning_async_ckpt.format.manifest import MANIFEST
+from lightning_async_ckpt.format.styles import FOLDER
+from tests.support import assert_same, run
+
+pytestmark = pytest.mark.slow
+
+SAVING = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 2, "max_steps": 6}
+BEST = SAVING | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+
+
+def zero(stage, **more):
+    sizes = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+    buckets = {"reduce_bucket_size": 1e4, "allgather_bucket_size": 1e4, "stage3_prefetch_bucket_size": 1e4}
+    return sizes | {"zero_optimization": {"stage": stage} | buckets | more}
+
+
+GATHERED = zero(3, stage3_gather_16bit_weights_on_model_save=True)
+JOBS = {
+    "DDP": (2, {"arguments": BEST | {"gradient_accumulation_steps": 2}}),
+    "ZeRO-2": (2, {"arguments": BEST | {"deepspeed": zero(2)}}),
+    "ZeRO-3": (2, {"arguments": SAVING | {"deepspeed": zero(3)}}),
+    "ZeRO-3 with an adapter": (2, {"arguments": SAVING | {"deepspeed": GATHERED}, "adapter": True}),
+}
+
+
+def run_job(ranks, s3, **config):
+    with warm.python(warm.TRANSFORMERS):
+        return run("huggingface.py", ranks, s3.env, url=f"{s3.url}/run", **config)
+
+
+def names_in(folder):
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {str(name) for name in names if name.name not in (MANIFEST, FOLDER.pointer) and "position" not in name.name}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_notice_to_one_rank_loses_nothing_and_the_folders_are_stocks(name, s3, tmp_path):
+    ranks, config = JOBS[name]
+    done = run_job(ranks, s3, **config)
+    for rank in range(ranks):
+        first, second = done.said("steps", rank)
+        assert first + second == [1, 2, 3, 4, 5, 6] and second
+        assert done.said("resumed", rank) == done.said("stock", rank)
+    stored = s3.download("run", "copy")
+    for path in (tmp_path / "stock").glob("checkpoint-*"):
+        assert names_in(stored / path.name) == names_in(path)
+        for file in path.glob("*.safetensors"):
+            assert (stored / path.name / file.name).read_bytes() == file.read_bytes()
+    assert len(list(stored.glob("checkpoint-*"))) == 2 and names_in(stored / "final")
+    if name == "ZeRO-2":
+        load = transformers.GPT2LMHeadModel.from_pretrained
+        best = min((tmp_path / "stock").glob("checkpoint-*"))
+        assert_same(load(stored / "final").state_dict(), load(best).state_dict())
+
+
+@pytest.mark.parametrize("config", [{}, {"zero": zero(2) | {"gradient_accumulation_steps": 1}}], ids=["DDP", "ZeRO-2"])
+def test_accelerate_resumes_exactly_and_rank_0_may_save_alone(config, s3):
+    done = run_job(2, s3, **config)
+    assert done.said("resumed") == done.said("stock") != [] and "run/all/random_states_1.pkl" in s3.keys()
+    assert config or ("run/alone/model.safetensors" in s3.keys() and "only rank 0's RNG state" in done.output())

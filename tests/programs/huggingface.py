@@ -1,0 +1,80 @@
+"""One rank of a Trainer's or an Accelerator's job. It runs stock, is preempted, and resumes, all in this process."""
+
+from harness import cpu_deepspeed  # noqa: I001
+
+import os
+import signal
+from contextlib import suppress
+
+import torch
+from common import config, digest, say
+
+from lightning_async_ckpt.huggingface import attach
+from lightning_async_ckpt.integrations.huggingface import callers
+from tests.integrations.huggingface.jobs import Steps, history, language_model, make_trainer, samples
+from tests.support import new_process
+
+cpu_deepspeed.skip_compilation()
+RANK, URL = int(os.environ["RANK"]), config["url"]
+
+
+def notice_on_last_rank():
+    if int(os.environ["WORLD_SIZE"]) - 1 == RANK:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def make(output_dir, *callbacks):
+    new_process()
+    model, arguments = language_model(), {"output_dir": output_dir, "ddp_backend": "gloo"} | config["arguments"]
+    if config.get("adapter"):
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    return make_trainer(*callbacks, model=model, data=samples(30), **arguments)
+
+
+def outcome(trainer):
+    parts = [getattr(parameter, "ds_tensor", parameter) for parameter in trainer.model.parameters()]
+    return {"weights": digest(getattr(part, "to_local", part.detach)() for part in parts), "logs": history(trainer)}
+
+
+def with_trainer():
+    (stock := make("stock")).train()
+    say("stock", outcome(stock))
+    for steps in (Steps(3, notice_on_last_rank), Steps()):
+        attach(trainer := make("out", steps), URL, continuous=True)
+        with suppress(SystemExit):
+            trainer.train()
+        say("steps", steps.seen)
+    say("resumed", outcome(trainer))
+    trainer.save_model(f"{URL}/final")
+
+
+def with_accelerator():
+    from accelerate import DeepSpeedPlugin
+
+    from tests.integrations.huggingface.test_accelerator import Script
+
+    def script():
+        return Script(RANK, **({"deepspeed_plugin": DeepSpeedPlugin(config["zero"])} if "zero" in config else {}))
+
+    def train(made, done=0, after=lambda done: None):
+        for _ in range(done // len(made.loader), 2):
+            for batch in made.loader:
+                made.step(batch)
+                after(done := done + 1)
+        return digest(made.net.parameters())
+
+    checkpoints = attach((first := script()).accelerator, URL)
+    say("stock", train(first, after=lambda done: done == 5 and first.accelerator.save_state("all")))
+    callers.PATIENCE_SECONDS = 0.1
+    if RANK == 0 and "zero" not in config:
+        first.accelerator.save_state("alone")
+    checkpoints.close()
+    torch.distributed.barrier()
+    attach((second := script()).accelerator, URL)
+    second.accelerator.load_state("all")
+    say("resumed", train(second, 5))
+
+
+with_trainer() if "arguments" in config else with_accelerator()
