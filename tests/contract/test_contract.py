@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import warm
 from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.storage.access import Access
 from tests.contract.adapters import ADAPTERS, STEPS
@@ -57,7 +58,10 @@ class Run:
             return Outcome(status, process.output(), noted("step"), weights, self.stored(), registered)
 
         config = {"adapter": self.adapter, "plan": plan, "s3": self._server.options}
-        with job("contract.py", int(not self.is_in_ray), self._env, [self._folder], **config) as process:
+        with (
+            warm.python(warm.TRANSFORMERS if self.adapter == "hugging_face" else warm.TRAINING),
+            job("contract.py", int(not self.is_in_ray), self._env, [self._folder], **config) as process,
+        ):
             if plan.get("event") == "stand_still":
                 assert eventually(lambda: noted("pid") or process.processes[0].poll(), 300) == noted("pid"), outcome()
             yield noted, outcome
