@@ -25,10 +25,6 @@ class Budget:
     def interval(self) -> float:
         return max(0.0 if self._has_tier else self._policy.upload_interval, self.cost / self._policy.overhead)
 
-    @property
-    def step_seconds(self) -> float:
-        return median(self._quiet or self._disturbed or [0.0])
-
     def note_step(self, seconds: float, is_uploading: bool) -> None:
         (self._disturbed if is_uploading else self._quiet).append(seconds)
 

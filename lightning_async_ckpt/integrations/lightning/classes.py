@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
@@ -18,6 +19,11 @@ def is_a(thing: Any, class_name: str) -> bool:
 def is_library(module_name: str) -> bool:
     """Whether a module is Lightning's or ours, and so not the script's."""
     return module_name.startswith((*_LIGHTNING, _OURS))
+
+
+def module_of(trainer: Any, name: str) -> Any:
+    """A module of the package that the Trainer is from: `module_of(trainer, "trainer.call")`."""
+    return import_module(f"{type(trainer._signal_connector).__module__.partition('.trainer.')[0]}.{name}")
 
 
 def _defining_class(thing: Any, method: str) -> type:

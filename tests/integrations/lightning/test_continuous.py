@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness.proxy import RESET
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, ContinuousCheckpoint, CorruptCheckpointError
-from lightning_async_ckpt.checkpointer import base
 from tests.models import Hook, trainer
 from tests.noisy import Noisy, Samples, seed, shuffled
 from tests.support import assert_same, eventually, new_process, part_of
@@ -188,17 +186,6 @@ def test_it_logs_the_interval_that_it_chose(caplog):
     )
     assert files("run") == ["continuous-1.ckpt", "continuous-21.ckpt"]
     assert caplog.text.count("so one is saved every") == 1 and "without notice loses up to" in caplog.text
-
-
-def test_it_saves_ahead_of_a_validation_that_a_notice_may_not_outlast(monkeypatch):
-    monkeypatch.setattr(base, "_LONG_VALIDATION_SECONDS", 0.05)
-    io = AsyncS3CheckpointIO()
-    fit(
-        ContinuousCheckpoint("run", keep=9),
-        Hook(on_validation_batch_end=lambda _: (time.sleep(0.06), io.wait())),
-        io=io,
-    )
-    assert {"continuous-14.ckpt", "continuous-21.ckpt"} <= set(os.listdir("run"))
 
 
 def test_one_more_variable_gives_it_to_an_unchanged_script(monkeypatch, tmp_path):

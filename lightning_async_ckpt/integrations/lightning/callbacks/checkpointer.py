@@ -1,6 +1,5 @@
 """What the callbacks that save a run have in common: they bring a Trainer's hooks to its checkpointer."""
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +7,7 @@ from lightning_async_ckpt.checkpointer.subject import Extras
 from lightning_async_ckpt.errors import CheckpointError
 
 from ..checkpoint_io import PluginBase, plugin_of
-from ..trainer.checkpointer import TrainerCheckpointer
-from ..trainer.loops import load_position
+from ..trainer.checkpointer import TrainerCheckpointer, progress_of
 from . import fits
 from .installer import NeedsPlugin
 
@@ -18,7 +16,6 @@ class CheckpointerCallback(NeedsPlugin):
     only_adds_to_checkpoints = True
     checkpointer: TrainerCheckpointer | None = None  # during a `fit`
     resumed: dict[str, Any] | None = None  # this rank's record in the checkpoint that was loaded
-    _validating_since = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"checkpointer": None, "resumed": None}
@@ -47,30 +44,17 @@ class CheckpointerCallback(NeedsPlugin):
             io.add_checkpointer(self.checkpointer)
             self.checkpointer.set_up()
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.checkpointer:
-            self.checkpointer.attempt.note_optimizers()
-
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self.checkpointer:
             checkpoint.update(self.checkpointer.extras)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self.resumed = load_position(trainer, checkpoint)
-        # A checkpoint does not say that training was stopped early.
-        if self.checkpointer and self.resumed and self.resumed.get("finished_with") == self.checkpointer.limits:
-            trainer.should_stop = True
+        progress = progress_of(trainer)
+        self.resumed = progress.load(checkpoint) if progress else None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.checkpointer:
             self.checkpointer.begin(trainer.global_step)
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._validating_since = time.monotonic()
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.checkpointer and not trainer.sanity_checking:
-            self.checkpointer.validation_seconds = time.monotonic() - self._validating_since
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self.checkpointer:

@@ -22,13 +22,13 @@ from .last import author_of, depth_of, last_files
 from .loggers import notify_on_commit
 
 _NOTES = "async_ckpt"  # in the callback's state, where stock Lightning ignores it
-_LEFT_OUT = ("_last_global_step_saved", "_defer_save_until_validation")  # of that state
 
 
 class ModelCheckpointMixin(Mixin):
-    own_attributes = ("_plugin", "_link_hold", "_best_files", "_trainer")
+    own_attributes = ("_plugin", "_link_hold", "_best_files", "_trainer", "_outputs")
     _best_files: BestFiles | None = None  # in a continuous run
     _link_hold: int | None = None
+    _outputs: Any = None  # of `training_step`, during `on_train_batch_end`
 
     best_model_path, kth_best_model_path = readers.AwaitedPaths(), readers.AwaitedPaths()
     last_model_path, best_k_models = readers.AwaitedPaths(), readers.AwaitedPaths()
@@ -85,7 +85,7 @@ class ModelCheckpointMixin(Mixin):
         state: dict[str, Any] = self.stock.state_dict()
         if self._best_files and self._plugin.options.number:  # which only a continuous save has
             step, own = self._trainer.global_step, vars(self)
-            state[_NOTES] = self._best_files.note_state(step, state) | {name: own.get(name) for name in _LEFT_OUT}
+            state[_NOTES] = self._best_files.note_state(step, state)
             state[_NOTES]["has_this_step"] = own["_last_global_step_saved"] == step
         return state
 
@@ -99,7 +99,6 @@ class ModelCheckpointMixin(Mixin):
             return
         notes = state_dict.get(_NOTES, {})
         self.stock.load_state_dict(self._best_files.restore(state_dict, notes))
-        vars(self).update({name: notes[name] for name in _LEFT_OUT if name in notes})
         if self.monitor:
             self._rank_again()
         elif notes.get("has_this_step") and not self.best_model_path and not urls.is_within(resumed, self.dirpath):
@@ -124,9 +123,9 @@ class ModelCheckpointMixin(Mixin):
             exists = not self._best_files.is_free(url, trainer.global_step)
         return bool(trainer.strategy.reduce_boolean_decision(exists, all=False))
 
-    def on_train_batch_end(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
-        with self._saving_hook(trainer):
-            self.stock.on_train_batch_end(trainer, *arguments, **keywords)
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *arguments: Any, **keywords: Any) -> None:
+        with self._saving_hook(trainer), shadowed(self, _outputs=outputs):
+            self.stock.on_train_batch_end(trainer, pl_module, outputs, *arguments, **keywords)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         with self._saving_hook(trainer):
@@ -157,7 +156,18 @@ class ModelCheckpointMixin(Mixin):
         if not (io and io.fit):
             self.stock._save_checkpoint(trainer, filepath)
             return
-        run, url = io.fit, io.saver.access.locate(filepath)
+        checkpointer: Any = None if vars(self)["save_weights_only"] else io.checkpointer
+        with ExitStack() as stack:
+            if checkpointer:
+                after = {"_last_global_step_saved": trainer.global_step, "_last_checkpoint_saved": filepath}
+                if trainer.validating:
+                    after["_defer_save_until_validation"] = False
+                with shadowed(self, **after):  # as stock Lightning will have it after this save
+                    stack.enter_context(checkpointer.adding_position(self, self._outputs))
+            self._save_in_run(trainer, io, io.fit, filepath)
+
+    def _save_in_run(self, trainer: Any, io: PluginBase, run: TrainingRun, filepath: str) -> None:
+        url = io.saver.access.locate(filepath)
         listeners = [logger for logger in trainer.loggers if implements(logger, "after_save_checkpoint")]
         if self.save_last == "link" and self._link_hold is None:
             self._link_hold = io.saver.operations.ledger.hold()  # the link still shows the checkpoint that goes next

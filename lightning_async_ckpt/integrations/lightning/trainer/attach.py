@@ -10,11 +10,13 @@ from ..checkpoint_io import plugin_of
 from ..classes import Mixin, is_a, mix_in, unmix
 from ..strategies.dcp import FsdpMixin, ModelParallelMixin
 from ..strategies.deepspeed import DeepSpeedMixin
+from .checkpointer import progress_of
 from .cli_config import SaveConfigMixin
 from .hooks import AsyncCheckpointHooks
 from .loops import EpochLoopMixin, FitLoopMixin
 from .resume import ResumeMixin
 from .signals import SignalMixin
+from .validation import ValidationLoopMixin
 
 # These never call a `CheckpointIO`.
 _STRATEGIES: dict[str, type[Mixin]] = {
@@ -38,6 +40,11 @@ class TrainerMixin(Mixin):
             with io.saving(barrier_follows=True), shadowed(self.strategy, barrier=lambda *_, **__: ranks.barrier()):
                 self.stock.save_checkpoint(*arguments, **keywords)
 
+    def _run_sanity_check(self) -> None:
+        progress = progress_of(self)
+        if not (progress and progress.position.loaded):  # the run's first job has made it
+            self.stock._run_sanity_check()
+
 
 def attach(trainer: Any) -> None:
     mix_in(trainer, TrainerMixin)
@@ -45,6 +52,7 @@ def attach(trainer: Any) -> None:
     mix_in(trainer._signal_connector, SignalMixin)
     mix_in(trainer.fit_loop, FitLoopMixin)
     mix_in(trainer.fit_loop.epoch_loop, EpochLoopMixin)
+    mix_in(trainer.fit_loop.epoch_loop.val_loop, ValidationLoopMixin)
     for name, mixin in _STRATEGIES.items():
         if is_a(trainer.strategy, name):
             mix_in(trainer.strategy, mixin)

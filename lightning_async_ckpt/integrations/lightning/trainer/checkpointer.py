@@ -1,18 +1,35 @@
 """The checkpointer of one `fit`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn, Protocol
 
 from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
-from lightning_async_ckpt.checkpointer.position.tracker import KEY
+from lightning_async_ckpt.checkpointer.position.tracker import Record
 from lightning_async_ckpt.checkpointer.subject import Extras, Options, Subject
 from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.votes import Vote
 
-from ..checkpoint_io import PluginBase
-from .loops import record_position
+from ..checkpoint_io import PluginBase, checkpointers_of
 from .signals import termination
+from .state.callbacks import limits
+from .state.progress import HOOKS, Progress
+
+
+class Ahead(Protocol):
+    """The state ahead of a validation that is under way."""
+
+    def has_same_weights(self) -> bool: ...
+
+    def abandon(self) -> bool: ...
+
+    def shown(self) -> AbstractContextManager[None]: ...
+
+
+def progress_of(trainer: Any) -> Progress | None:
+    return next((checkpointer.progress for checkpointer in checkpointers_of(trainer)), None)
 
 
 class TrainerCheckpointer(BaseCheckpointer):
@@ -39,19 +56,25 @@ class TrainerCheckpointer(BaseCheckpointer):
         assert io.fit
         super().__init__(io.fit, subject, **parts)
         self._trainer, self._io, self._notes = trainer, io, notes
-        self._step, self._is_between_epochs, self.is_over = 0, False, False
+        self.progress = Progress(trainer, self.position)  # with two checkpointers, the first one's serves both
+        self._step, self.is_over = 0, False
+        self._owes_epoch = self._is_closed = False
+        self._mark: Record | None = None  # where a save is not of the moment after a batch
         self.extras: Extras = {}  # for the checkpoint that is being saved
+
+    @property
+    def _progress(self) -> Progress:
+        return progress_of(self._trainer) or self.progress
 
     def begin(self, step: int) -> None:
         self._step = step
-        super().begin(step)
+        if not self._is_closed:
+            super().begin(step)
 
-    def after_train_batch(self, validation_follows: bool) -> None:
+    def after_train_batch(self) -> None:
         trainer = self._trainer
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
-        if trainer.enable_validation:
-            self.expect_validation(sum(trainer.num_val_batches))
-        self.after_batch(self._step, self._is_between_steps(has_stepped), validation_follows)
+        self.after_batch(self._step, self._is_between_steps(has_stepped or trainer.fit_loop._skip_backward))
 
     def _is_between_steps(self, has_stepped: bool) -> bool:
         """Whether no gradients are held, which a checkpoint would lose."""
@@ -60,24 +83,73 @@ class TrainerCheckpointer(BaseCheckpointer):
             return bool(engine.micro_steps % engine.gradient_accumulation_steps() == 0)
         return has_stepped
 
+    def during_validation(self, own: Vote, ahead: Ahead) -> Vote:
+        """One round of votes, with this rank's `own` place in the validation. On a notice it commits, and exits."""
+        agreed = self._votes.result(self._vote(time.monotonic()) | own)
+        self._agreed |= agreed & (Vote.STOP | Vote.REQUEUE)
+        if agreed & Vote.IN_LOADER and self._progress.ahead_of_validation["gradients"] is not None:
+            if self._agreed:
+                # Only a run's own series can take a step twice.
+                is_wanted = self._has_unsaved_work or (self.series.is_rotated and agreed & Vote.NOT_IN_STORE)
+                step = self._step if is_wanted and ahead.abandon() else None
+                with ahead.shown(), shadowed(self, _mark=self._progress.ahead_of_validation):
+                    self._finish(step)
+                self._leave()
+            if self.notice.has_new_warning(self.run.ranks) and self._has_unsaved_work:
+                self.intervals.is_due = True
+                if ahead.has_same_weights():
+                    with ahead.shown(), shadowed(self, _mark=self._progress.ahead_of_validation):
+                        self._save_on_warning(self._step)
+        self._votes.cast(self._vote(time.monotonic()) | own)
+        return agreed
+
     def save_epoch(self) -> None:
-        """At the end of an epoch, or else after the batch that completes a step which spans it."""
-        self.intervals.is_due = True
-        if self._is_between_steps(has_stepped=True):
-            with shadowed(self, _is_between_epochs=True):
+        """Once all hooks of the epoch's end have run, or else after the batch that completes a step which spans it."""
+        self.intervals.is_due = self._owes_epoch = True
+
+    def after_epoch(self) -> None:
+        owes_epoch, self._owes_epoch = self._owes_epoch, False
+        if owes_epoch and self._is_between_steps(has_stepped=True):
+            mark, epochs = self._progress.mark(is_between_epochs=True), self._trainer.fit_loop.epoch_progress
+            with (
+                shadowed(self, _mark=mark),
+                # Stock Lightning, and whoever reads the file, expect the counts of `on_train_epoch_end`.
+                shadowed(epochs.current, completed=epochs.current.completed - 1),
+                shadowed(epochs.total, completed=epochs.total.completed - 1),
+            ):
                 self.save_step(self._trainer.global_step)
 
     def after_training(self) -> None:
-        self.is_over = self._is_between_epochs = True
-        self.end(self._trainer.global_step)
+        if not self._is_closed:
+            self.is_over = True
+            self._mark = self._progress.mark(is_between_epochs=True) | {"finished_with": limits(self._trainer)}
+            self.end(self._trainer.global_step)
 
-    @property
-    def limits(self) -> list[int | None]:
-        return [self._trainer.max_steps, self._trainer.max_epochs]
+    def train_nothing(self) -> None:
+        """In place of `begin`. Raises SettingsError if the finished run is another experiment."""
+        self.run.catch_up()
+        self.run.drain()
+        self.close()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            super().close()
+
+    def let_go(self) -> None:
+        self.progress.gradients.close()
+        super().let_go()
+
+    @contextmanager
+    def adding_position(self, saver: Any, outputs: Any) -> Iterator[None]:
+        """To the saves of the block, which the callback `saver` makes inside a hook."""
+        hook = self._trainer.lightning_module._current_fx_name
+        extras = self._progress.extras(self._progress.mark(False, hook, saver, outputs)) if hook in HOOKS else {}
+        with shadowed(self, extras=extras):
+            yield
 
     def _save(self, url: str, extras: Extras, options: Options) -> Ticket | None:
-        notes = self._notes() | ({"finished_with": self.limits} if self.is_over else {})
-        extras = extras | {KEY: record_position(self._trainer, self._is_between_epochs, **notes)}
+        extras = extras | self._progress.extras((self._mark or self._progress.mark()) | self._notes())
         if self.series.is_rotated:  # an exact resume needs the optimizer's shards
             options = options | {"consolidate": False}
         with shadowed(self, extras=extras), self._io.saving(**options) as tickets:

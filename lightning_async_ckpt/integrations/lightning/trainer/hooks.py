@@ -13,6 +13,7 @@ from ..classes import is_a, mix_in, unmix
 from ..model_checkpoint.destination import redirect_folders
 from ..model_checkpoint.mixin import ModelCheckpointMixin
 from ..reports import log_figures, report_to_trainer
+from .checkpointer import progress_of
 from .signals import stop_if_any_rank_has_heard
 
 
@@ -39,6 +40,10 @@ class AsyncCheckpointHooks(Callback):
         redirect_folders(io, trainer, may_claim=saves)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        for checkpointer in checkpointers_of(trainer):  # ahead of the callbacks that change them
+            checkpointer.attempt.note_optimizers()
+        if progress := progress_of(trainer):
+            progress.before_fit_start()
         # Or the arena and the uploader would compete with a load, for memory and for cores.
         if not trainer.strategy.restore_checkpoint_after_setup:
             self._start(trainer)
@@ -73,6 +78,8 @@ class AsyncCheckpointHooks(Callback):
         self._start(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if progress := progress_of(trainer):
+            progress.attributes.before_hooks()
         if any(is_a(callback, "StochasticWeightAveraging") for callback in trainer.callbacks):
             self._fence_parameters(trainer, pl_module)
 

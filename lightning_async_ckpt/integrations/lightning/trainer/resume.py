@@ -13,6 +13,8 @@ from lightning_async_ckpt.recovery.fallback import load_first_whole
 from ..checkpoint_io import PluginBase, plugin_of
 from ..classes import Mixin, is_a
 from ..model_checkpoint import last
+from .checkpointer import progress_of
+from .state import pruning
 
 
 class Search(str):
@@ -66,6 +68,11 @@ class ResumeMixin(Mixin):
         for callback in trainer.checkpoint_callbacks if io and io.fit and trainer.ckpt_path else ():
             if getattr(callback, "save_last", None) == "link" and not callback.last_model_path:
                 self._adopt_link(callback)
+
+    def restore_model(self) -> None:
+        if progress_of(self.trainer):
+            pruning.take_masks_out(self.trainer, self._loaded_checkpoint)
+        self.stock.restore_model()
 
     def _adopt_link(self, callback: Any) -> None:
         io, ranks = plugin_of(self.trainer), Ranks.current(self.trainer.world_size)

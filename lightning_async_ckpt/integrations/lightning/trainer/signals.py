@@ -5,7 +5,6 @@ rank 0. Here the handler only takes note, and that check becomes a vote. A conti
 take the place of Lightning's.
 """
 
-from importlib import import_module
 from typing import Any
 
 from lightning_async_ckpt._util import critical
@@ -13,7 +12,7 @@ from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.distributed.ranks import Ranks
 
 from ..checkpoint_io import plugin_of
-from ..classes import Mixin, is_a
+from ..classes import Mixin, is_a, module_of
 
 _CHECK = "_broadcast_sigterm_tensor"  # Lightning 2.5.0 has none, so that each rank would stop alone
 
@@ -68,8 +67,6 @@ def stop_if_any_rank_has_heard(trainer: Any) -> None:
 
 
 def termination(trainer: Any, *status: Any) -> BaseException:
-    signals = trainer._signal_connector
-    signals.received_sigterm = True
-    package = type(signals).__module__.partition(".trainer.")[0]
-    error: BaseException = import_module(f"{package}.utilities.exceptions").SIGTERMException(*status)
+    trainer._signal_connector.received_sigterm = True
+    error: BaseException = module_of(trainer, "utilities.exceptions").SIGTERMException(*status)
     return error
