@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import select
 import socketserver
 import subprocess
 import sys
@@ -67,14 +68,15 @@ def _kill(process):
 @contextmanager
 def _workers_from(server, home):
     """Yields the socket at which `ray_worker` asks for one. A worker gives Ray its own id, so Ray can kill it."""
-    workers = []
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             arguments, env, folder = json.loads(self.rfile.readline())
             with warm.python(server):
-                workers.append(worker := forks.Script(arguments, folder, env, home / "workers.log"))
-            worker.wait()
+                worker = forks.Script(arguments, folder, env, home / "workers.log")
+            while worker.poll() is None and not select.select([self.connection], [], [], 0.2)[0]:
+                pass  # until the worker or its stand-in ends
+            _kill(worker)
 
     with socketserver.ThreadingUnixStreamServer(str(home / "workers"), Handler) as listener:
         threading.Thread(target=listener.serve_forever, daemon=True).start()
@@ -82,8 +84,6 @@ def _workers_from(server, home):
             yield listener.server_address
         finally:
             listener.shutdown()
-            for worker in workers:
-                _kill(worker)
 
 
 def _start_node(home, index, port, cpus, env):
@@ -92,7 +92,9 @@ def _start_node(home, index, port, cpus, env):
     command = [sys.executable, "-c", _RAY_START, "start", "--block", f"--node-ip-address=127.0.0.{index + 2}"]
     command += [f"--num-cpus={cpus}", "--object-store-memory=1000000000", "--disable-usage-stats"]
     command += ["--min-worker-port=0", "--max-worker-port=0"]
-    command += [f"--dashboard-agent-listen-port={free_port()}"]
+    # A node that has to learn its agents' ports gives up on them too soon for a busy machine.
+    for agent in ("dashboard-agent-listen", "dashboard-agent-grpc", "runtime-env-agent", "metrics-export"):
+        command += [f"--{agent}-port={free_port()}"]
     if index == 0:
         command += ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor", f"--temp-dir={home / 'r'}"]
     else:
@@ -107,7 +109,7 @@ def _start_node(home, index, port, cpus, env):
     deadline = time.monotonic() + 180
     while "Ray runtime started" not in log.read_text():
         if process.poll() is not None or time.monotonic() > deadline:
-            process.kill()
+            _kill(process)
             raise RuntimeError(f"Ray did not start:\n{log.read_text()[-3000:]}")
         time.sleep(0.2)
     return process
