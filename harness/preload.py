@@ -3,7 +3,9 @@
 from harness import cpu_deepspeed  # noqa: F401, I001
 
 from contextlib import suppress
+from functools import cache
 
+import cpuinfo
 import deepspeed.launcher.runner
 import lightning.fabric.cli  # noqa: F401
 import s3fs  # noqa: F401
@@ -17,3 +19,7 @@ import lightning_async_ckpt.uploader.service  # noqa: F401
 
 with suppress(ImportError):  # newer DeepSpeed imports this for every engine, and torch's whole compiler with it
     import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+
+# DeepSpeed asks in every rank, and the answer takes two more Pythons.
+cpuinfo.get_cpu_info = cache(cpuinfo.get_cpu_info)
+cpuinfo.get_cpu_info()

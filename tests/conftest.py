@@ -104,7 +104,7 @@ def cluster():
     """The variables that lead a driver to real Ray, on two nodes that have separate temporary directories."""
     env = {"DS_ACCELERATOR": "cpu", "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
     env |= {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
-    polls = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}
+    polls = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}
     with ray_cluster(nodes=2, cpus=2, env=env | polls, warm_workers=True) as variables:
         yield variables | polls
 

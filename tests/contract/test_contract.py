@@ -59,7 +59,7 @@ class Run:
 
         config = {"adapter": self.adapter, "plan": plan, "s3": self._server.options}
         with (
-            warm.python(warm.TRANSFORMERS if self.adapter == "hugging_face" else warm.TRAINING),
+            warm.python(warm.TRANSFORMERS if self.adapter in ("hugging_face", "accelerate") else warm.TRAINING),
             job("contract.py", int(not self.is_in_ray), self._env, [self._folder], **config) as process,
         ):
             if plan.get("event") == "stand_still":
