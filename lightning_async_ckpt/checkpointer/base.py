@@ -66,6 +66,7 @@ class BaseCheckpointer:
         except BaseException:
             self.let_go()
             raise
+        self.position.follow_all_loaders()
         self._votes, self._snapshots = Votes(self.run.ranks), Snapshots(self.run, self.attempt)
 
     def resume(self, load: Callable[[Any], T], start: Place | None = None, otherwise: Iterable[str] = ()) -> T | None:
@@ -84,6 +85,7 @@ class BaseCheckpointer:
         self.attempt.claim()
         self.attempt.announce_resume()
         self.notice.expect_steps()
+        self.position.before_first_step(self._subject.modules())
         self._goodness, self._has_begun = Goodness(self.run.state, self.run.ranks), True
         self._stepped_at = now = time.monotonic()
         self._budget = Budget(self._policy, now, has_tier=self._snapshots.tiers is not None)
@@ -236,6 +238,7 @@ class BaseCheckpointer:
     def let_go(self) -> None:
         """Give back the signals, and the title to the run."""
         self.notice.stop_listening()
+        self.position.close()
         self.run.saver.operations.claim = None
 
     def _say_outlook(self) -> None:

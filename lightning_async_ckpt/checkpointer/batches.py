@@ -9,7 +9,8 @@ from .._util import loop_exit
 from ..errors import SettingsError
 from .loop import Epoch, LoopCheckpointer
 from .policies.policy import check_counts
-from .position.tracker import has_state, is_plain
+from .position import wrappers
+from .position.records import is_plain
 from .step_watch import StepWatch
 from .subject import Extras
 
@@ -33,7 +34,10 @@ class ContinuousBatches:
         check_counts(epochs=epochs, steps=steps, batches_per_step=batches_per_step or 0)
         self._loop, self._epochs, self._most_steps, self._prepare = checkpointer, epochs, steps or math.inf, prepare
         self._last_step_end: Extras | None = None  # the position for a `break` ahead of the next step's work
-        checkpointer.data, checkpointer.batches_per_step = Epoch(loader), batches_per_step
+        checkpointer.data, checkpointer.batches_per_step = (
+            Epoch(loader, follow=checkpointer.position.follow),
+            batches_per_step,
+        )
         checkpointer.set_up()
 
     @property
@@ -104,16 +108,15 @@ class ContinuousBatches:
     def _batches_of_epoch(self, watch: StepWatch) -> Iterator[Any]:
         loop, data, position = self._loop, self._loop.data, self._loop.position
         data.set_epoch(loop.epoch)
-        loop.in_epoch = position.loaded["batches"] if position.loaded else None
-        if position.loaded:
-            position.restore(data)
+        loop.in_epoch = position.restore(data)["batches"] if position.loaded else None
         if loop.in_epoch is None:
             position.before_iterator(data.loaders, is_first=loop.epoch == 0)
             data.start_epoch()
             position.before_first_batch()
             loop.in_epoch = 0
+        is_stateful = wrappers.has_any_state(data.loaders)
         for batch in data.iterator:
-            if has_state(data.loaders[0]):  # which is past this batch now, and may be too dear to ask at each step
+            if is_stateful:  # which is past this batch now, and may be too dear to ask at each step
                 self._last_step_end = loop.mark(prefetched=[batch]) if loop.is_between_steps else None
             watch.before_batch()
             yield self._prepare(batch)

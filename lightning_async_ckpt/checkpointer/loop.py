@@ -1,7 +1,7 @@
 """The checkpointer of a loop that the script writes itself, as in plain PyTorch, Fabric and DeepSpeed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -20,8 +20,11 @@ from .subject import Extras, Save, Subject
 class Epoch:
     """One pass over a loop's loaders."""
 
-    def __init__(self, *loaders: Any) -> None:
+    def __init__(
+        self, *loaders: Any, follow: Callable[[Iterator[Any]], Iterator[Any]] = lambda batches: batches
+    ) -> None:
         self.loaders: Sequence[Any] = loaders
+        self._follow = follow
         self.iterator: Iterator[Any] = iter(())
 
     def set_epoch(self, epoch: int) -> None:
@@ -34,7 +37,8 @@ class Epoch:
         """No iterator has been made yet."""
 
     def start_epoch(self) -> None:
-        self.iterator = iter(self.loaders[0])
+        # `for` and `chain` call `iter` once more, at which a CombinedLoader or DeepSpeed's loader would start over.
+        self.iterator = map(next, repeat(self._follow(iter(self.loaders[0]))))
 
     def fetch(self) -> None:
         next(self.iterator, None)

@@ -1,19 +1,21 @@
 """The random state of one process, in types that `weights_only=True` allows."""
 
 import random
-import sys
 from typing import Any
 
+import numpy as np
 import torch
+
+from . import generators
 
 _DEVICES = {"cuda": torch.cuda, "mps": torch.mps, "xpu": torch.xpu}
 
 
 def capture() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    state = {"python": (version, torch.tensor(words), gauss), "torch": torch.get_rng_state()}
-    if numpy := sys.modules.get("numpy"):
-        kind, key, *rest = numpy.random.get_state()
+    version, words, gauss = generators.python_fields(generators.GLOBAL["python"].get())
+    state = {"python": (version, torch.from_numpy(words.astype("int64")), gauss), "torch": torch.get_rng_state()}
+    if numpy := generators.GLOBAL["numpy"].get():
+        kind, key, *rest = generators.numpy_fields(numpy)
         state["numpy"] = (kind, torch.from_numpy(key.astype("int64")), *rest)
     for kind, module in _DEVICES.items():
         # Asking would start a device that the job does not use. MPS has nothing to start.
@@ -26,9 +28,9 @@ def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     torch.set_rng_state(state["torch"])
-    if (numpy := sys.modules.get("numpy")) and "numpy" in state:
+    if "numpy" in state:
         kind, key, *rest = state["numpy"]
-        numpy.random.set_state((kind, key.numpy().astype("uint32"), *rest))
+        np.random.set_state((kind, key.numpy().astype("uint32"), *rest))
     for kind, module in _DEVICES.items():
         if kind in state and module.is_available():
             module.set_rng_state(state[kind])

@@ -1,27 +1,22 @@
-"""Where a rank stands: its random state, and its place in the data.
+"""Where a rank stands: its RNG state, its place in the data, and how DDP groups its gradients."""
 
-An epoch's order is drawn when its iterator is made and when its first batch is fetched. So the random state at those
-two moments is enough to draw it again, and then to skip what was used.
-"""
-
-from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from itertools import islice
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_async_ckpt._util.patching import shadowed
-from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.distributed.ranks import Ranks
 
-from . import randomness
+from . import randomness, wrappers
+from .buckets import GradientBuckets
+from .loaders import Loaders
+from .records import Record, is_plain, say_inexact
+from .seeking import Seeker
+from .wrappers import has_state
+
+__all__ = ["KEY", "Batches", "Position", "Record", "for_other_ranks", "has_state", "is_plain"]
 
 KEY = "async_ckpt_position"  # in a checkpoint
-
-Record = dict[str, Any]
 
 
 class Batches(Protocol):
@@ -42,29 +37,76 @@ class Batches(Protocol):
 
 
 class Position:
+    """An adapter tells it when an epoch begins, stores what `record` gives, and after `load` has it `restore` that.
+
+    position.before_iterator([loader], is_first)
+    iterator = position.follow(iter(loader))
+    position.before_first_batch()
+    """
+
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+        self._ranks, self._loaders, self._buckets = ranks, Loaders(), GradientBuckets()
         self._epoch: Record = {}
         self.loaded: Record | None = None  # until it is restored
 
+    def follow_all_loaders(self) -> None:
+        """Until `close`, it also keeps what the script's other DataLoaders carry from one pass to the next."""
+        self._loaders.follows_others = True
+        self._loaders.open()
+
+    @property
+    def replays_epoch(self) -> bool:
+        """Whether a resume finds its place by fetching all of the epoch's batches again."""
+        return self._loaders.is_replayed
+
+    def close(self) -> None:
+        self._loaders.close()
+        self._buckets = GradientBuckets()
+
+    def before_first_step(self, modules: Sequence[torch.nn.Module]) -> None:
+        """On every rank, once DDP has wrapped the `modules`."""
+        self._buckets.find(modules)
+        if self.loaded:
+            self._buckets.restore(self.loaded.get("buckets", ()))
+
     def before_iterator(self, loaders: Sequence[Any], is_first: bool) -> None:
         """`is_first` for these loaders: persistent workers draw their seed only then."""
-        state = randomness.capture()
-        self._epoch = {"random": state, "first_fetch": state, "generators": _generator_states(loaders)}
-        self._epoch["is_first"] = is_first
+        self._loaders.follow(loaders)
+        self._loaders.expect_epoch()
+        for follower in filter(None, self._loaders.followers):
+            follower.expect_epoch()
+        self._epoch = self._states(loaders) | {"is_first": is_first}
+        self._epoch["first_fetch"] = self._epoch["random"]
+
+    def follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Fetch the epoch's batches from the result. It notes the draws of a loader that is not torch's."""
+        return self._loaders.watch_fetches(iterator)
 
     def before_first_batch(self) -> None:
+        self._loaders.is_fetching = False
         self._epoch["first_fetch"] = randomness.capture()
 
+    @staticmethod
+    def _states(loaders: Sequence[Any]) -> Record:
+        members = wrappers.members(loaders)
+        own = {"generators": wrappers.generator_states(members), "pass_counts": wrappers.pass_counts(members)}
+        return own | {"random": randomness.capture()}
+
     def mark(self, loaders: Sequence[Any], batches: int | None, **more: Any) -> Record:
-        """The keywords with which `record` describes this moment later on, but for the loaders' own states."""
-        own = {"random": randomness.capture(), "generators": _generator_states(loaders)}
-        return own | {"epoch_start": self._epoch, "batches": batches} | more
+        """The keywords with which `record` describes this moment later on, but for the loaders' own states.
+
+        `prefetched` are batches that the loaders have given beyond those, and that the checkpoint holds.
+        """
+        used = None if batches is None else batches + len(more.get("prefetched", ()))
+        place = self._loaders.mark(used) | {"epoch_start": self._epoch, "batches": batches}
+        return self._states(loaders) | place | more
 
     def record(self, loaders: Sequence[Any], batches: int | None, **more: Any) -> list[Record] | None:
         """On every rank, after `batches` of an epoch, or between epochs. Rank 0 gets what belongs in the checkpoint."""
-        states = [loader.state_dict() if has_state(loader) else None for loader in loaders]
-        return self._ranks.collect(self.mark(loaders, batches, **more) | {"loaders": states})
+        mark = more | {"batches": batches} if "passes" in more else self.mark(loaders, batches, **more)
+        holders = map(wrappers.state_holder, wrappers.members(loaders))
+        states = [None if holder is None else holder.state_dict() for holder in holders]
+        return self._ranks.collect(mark | {"loaders": states, "buckets": self._buckets.capture()})
 
     def load(self, records: list[Record] | None) -> Record | None:
         """On every rank, with what rank 0 has found in the checkpoint."""
@@ -72,132 +114,32 @@ class Position:
         if records and len(records) == self._ranks.count:
             self.loaded = records[self._ranks.rank]
         elif records:
-            self._say(f"it was saved by {len(records)} ranks, so each rank now gets other data and random numbers")
-            self.loaded = records[0] | {"random": randomness.capture(), "loaders": None, "prefetched": []}
+            say_inexact(f"it was saved by {len(records)} ranks, so each rank now gets other data and random numbers")
+            self.loaded = for_other_ranks(records[0])
         return self.loaded
 
-    def restore(self, batches: Batches) -> None:
-        """Inside an epoch, this leaves its iterators at the next batch."""
-        record, self.loaded, loaders = self.loaded, None, batches.loaders
+    def restore(self, batches: Batches) -> Record:
+        """Inside an epoch, this leaves its iterators at the next batch.
+
+        Returns the record. On another number of ranks, its count of batches is that of the new ones.
+        """
+        record, self.loaded = self.loaded, None
         assert record
-        states = record["loaders"] if len(record["loaders"] or ()) == len(loaders) else [None] * len(loaders)
-        if any(
-            getattr(loader, "num_workers", 0) and state is None for loader, state in zip(loaders, states, strict=True)
-        ):
-            self._say("random transforms in loader workers draw other numbers", "the order of the data is the same")
-        if record["batches"] is not None:
-            self._epoch = record["epoch_start"]
-            self._seek(batches, states, record["batches"])
-            batches.go_on_after(record)
+        self._loaders.follow(batches.loaders, are_new=True)
+        seeker = Seeker(self._loaders, batches, record)
+        if record["batches"] is None:
+            seeker.go_to_end_of_epoch()
         else:
-            if _load_states(loaders, states):
-                batches.start_epoch()  # which takes the states in
-            _set_generator_states(loaders, record["generators"])
+            self._epoch, record = record["epoch_start"], seeker.go_to_next_batch()
+            batches.go_on_after(record)
+        wrappers.set_generator_states(self._loaders.members, record["generators"])
         randomness.restore(record["random"])
-
-    def _seek(self, batches: Batches, states: list[Any], count: int) -> None:
-        loaders, start = batches.loaders, self._epoch
-        stateless = [loader for loader, state in zip(loaders, states, strict=True) if state is None]
-        replays = not all(_has_indexes(loader, count) for loader in stateless)
-        if replays:
-            self._say(f"{count} batches are read again to find its place", "give the loader a state_dict to spare that")
-        batches.stop_workers()
-        with ExitStack() as stack:
-            skippers = [] if replays else [_skipping(loader, stack) for loader in stateless]
-            if not start["is_first"] and any(getattr(loader, "persistent_workers", False) for loader in loaders):
-                batches.start_epoch()
-            for skipper in skippers:
-                skipper.count = count
-            if not replays:
-                _load_states(loaders, states)
-            _set_generator_states(loaders, start["generators"])
-            randomness.restore(start["random"])
-            batches.start_epoch()
-        randomness.restore(start["first_fetch"])
-        for skipper in skippers:
-            skipper.skip()
-        for _ in range(count if replays else 0):
-            batches.fetch()
-
-    def _say(self, problem: str, remark: str = "") -> None:
-        if self._ranks.rank == 0:
-            log.warning(
-                "The resumed run may differ from an unbroken one: %s.", "; ".join(filter(None, (problem, remark)))
-            )
+        return record
 
 
-def is_plain(value: Any) -> bool:
-    """Whether `torch.load(weights_only=True)` would read it."""
-    if type(value) in (dict, OrderedDict):
-        return all(map(is_plain, value.items()))
-    if type(value) in (list, tuple):
-        return all(map(is_plain, value))
-    return value is None or type(value) in (bool, int, float, str, torch.Tensor)
-
-
-def has_state(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def _load_states(loaders: Sequence[Any], states: list[Any]) -> bool:
-    pairs = [(loader, state) for loader, state in zip(loaders, states, strict=True) if state is not None]
-    for loader, state in pairs:
-        loader.load_state_dict(state)
-    return bool(pairs)
-
-
-def _has_indexes(loader: Any, count: int) -> bool:
-    """A shorter loader among several has started over, at a moment that only a replay finds."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    return not hasattr(getattr(loader, _sampler_name(loader)), "__len__") or count <= len(loader)
-
-
-def _generators(loaders: Sequence[Any]) -> Iterator[torch.Generator]:
-    for loader in loaders:
-        batch_sampler, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
-        for owner in (loader, sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator) and not has_state(loader):
-                yield generator
-
-
-def _generator_states(loaders: Sequence[Any]) -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _generators(loaders)]
-
-
-def _set_generator_states(loaders: Sequence[Any], states: list[torch.Tensor]) -> None:
-    for generator, state in zip(_generators(loaders), states, strict=False):
-        generator.set_state(state)
-
-
-class _Skipping:
-    """A sampler whose next pass leaves out its first `count` items. Persistent workers keep it for later epochs."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler, self.count = sampler, 0
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> "_Skipping":
-        self._items = iter(self._sampler)
-        return self
-
-    def __next__(self) -> Any:
-        self.skip()
-        return next(self._items)
-
-    def skip(self) -> None:
-        if self.count:
-            deque(islice(self._items, self.count), maxlen=0)
-            self.count = 0
-
-
-def _skipping(loader: DataLoader[Any], stack: ExitStack) -> _Skipping:
-    name = _sampler_name(loader)
-    stack.enter_context(shadowed(loader, **{name: (skipper := _Skipping(getattr(loader, name)))}))
-    return skipper
-
-
-def _sampler_name(loader: DataLoader[Any]) -> str:
-    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+def for_other_ranks(record: Record) -> Record:
+    """What any of them can use of rank 0's record: the order of the data, but not its random numbers."""
+    own = {"seed": None, "workers": None, "fetches": {}, "is_stateful": False}
+    passes = [each and each | own for each in record.get("passes", ())]
+    dropped = {"loaders": None, "prefetched": [], "others": [], "buckets": []}
+    return record | dropped | {"random": randomness.capture(), "passes": passes, "has_other_ranks": True}

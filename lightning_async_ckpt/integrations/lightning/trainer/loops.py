@@ -113,7 +113,7 @@ class EpochLoopMixin(Mixin):
             progress.batches.before_iterator(is_first=False)
         self.stock.on_run_start(data_fetcher)
         if progress:
-            progress.position.before_first_batch()
+            progress.batches.before_first_batch()
 
     def advance(self, data_fetcher: Any) -> None:
         progress = progress_of(self.trainer)
