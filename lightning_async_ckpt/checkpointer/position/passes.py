@@ -35,7 +35,10 @@ _LONGEST_VALIDATION = 1000  # in batches; a longer pass over a stream is not rea
 
 def generators_of(loader: Any) -> Generators:
     """The global ones, and each of the loader's own once."""
-    own = {id(generator): (name, generator) for name, generator in reversed(list(wrappers.own_generators(loader)))}
+    named = list(wrappers.own_generators(loader))
+    if wrappers.is_torchdatas(loader):  # whose state sets those of its samplers
+        named = [(name, generator) for name, generator in named if name == "generator"]
+    own = {id(generator): (name, generator) for name, generator in reversed(named)}
     return {**GLOBAL, **{name: of_torch(generator) for name, generator in own.values()}}
 
 
@@ -166,12 +169,11 @@ class Pass:
         if record["worker_count"] == self._worker_count:
             self._given_states = split(as_bytes(record["workers"]))
         elif record["seed"] is not None:
-            say_inexact(f"a loader had {record['worker_count']} workers, and now it has {self._worker_count}")
+            change = f"from {record['worker_count']} to {self._worker_count}"
+            say_inexact(f"num_workers has changed {change}, so random transforms in loader workers draw other numbers")
         if self._worker_count and not loader.in_order:
             say_inexact("a loader has in_order=False, so some batches may be left out or come twice")
-        own = generators_of(loader)
-        # torchdata's state sets its sampler's generator.
-        with preserved({name: own[name] for name in own if "." not in name} if self._is_stateful else own):
+        with preserved(generators_of(loader)):
             iterator = self._seek(loader, record)
         return iter(()) if torch_loaders.has_finished(iterator) else iterator
 

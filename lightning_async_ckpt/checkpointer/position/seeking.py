@@ -107,7 +107,7 @@ class Seeker:
         for member, state, each in zip(self._members, self._states, self._passes, strict=True):
             is_skipped = state is not None or not self._loaders.is_replayed
             if getattr(member, "num_workers", 0) and is_skipped and not each:
-                say_inexact("it lacks the RNG state of a loader's workers, so random transforms draw other numbers")
+                say_inexact("random transforms in loader workers draw other numbers, since their state is not known")
                 return
 
 

@@ -134,7 +134,5 @@ def set_generator_states(loaders: Sequence[Any], states: Sequence[torch.Tensor])
 
 
 def _generators(loaders: Sequence[Any]) -> list[torch.Generator]:
-    """A loader with a `state_dict` keeps its samplers' there, but not the one that seeds its workers."""
-    stateless = [generator for loader in loaders if not has_state(loader) for _, generator in own_generators(loader)]
-    seeding = [getattr(loader, "generator", None) for loader in loaders if has_state(loader)]
-    return stateless + [generator for generator in seeding if isinstance(generator, torch.Generator)]
+    """Those of loaders with a `state_dict` come last, since the records of earlier releases lack them."""
+    return [generator for loader in sorted(loaders, key=has_state) for _, generator in own_generators(loader)]

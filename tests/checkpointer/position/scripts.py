@@ -60,7 +60,7 @@ def collate(samples):
 
 
 class Job:
-    """`make` returns a training loader, and perhaps one for validation. Without `is_followed` it is the stock script."""
+    """`make` returns a training loader, and perhaps one for validation. Unless `is_followed`, the script is stock."""
 
     def __init__(self, make, is_followed=True, number=0):
         gc.collect(0), seed(number)
@@ -78,7 +78,8 @@ class Job:
     def stock(self, epochs, limit):
         for epoch in range(epochs):
             Epoch(self.train).set_epoch(epoch)
-            for self.count, batch in enumerate(map(next, iter(lambda it=iter(self.train): it, None)), 1):  # noqa: B008
+            for count, batch in enumerate(self.train, 1):
+                self.count = count
                 self.step(batch)
                 if self.count == limit:
                     break

@@ -136,7 +136,8 @@ SCRIPTS = {
     "accelerate": lambda: by_accelerate(shuffled(28)),
     "accelerate_with_workers": lambda: by_accelerate(shuffled(28, **PERSISTENT)),
     "deepspeed": by_deepspeed,
-    "torchdata": partial(shuffled, kind=StatefulDataLoader, num_workers=2),
+    "torchdata": partial(shuffled, kind=StatefulDataLoader),
+    "torchdata_with_workers": partial(shuffled, kind=StatefulDataLoader, num_workers=2),
     "torchdata_with_a_generator": lambda: shuffled(kind=StatefulDataLoader, generator=own(), **PERSISTENT),
     "torchdata_in_fabric": lambda: by_fabric(shuffled(kind=StatefulDataLoader)),
     "torchdata_stream": partial(streamed, StatefulDataLoader),
@@ -177,7 +178,7 @@ def test_a_restart_with_more_workers_keeps_the_order_and_says_that_it_differs(ca
     checkpoint = Job(shuffled).run(1, stop=(0, 3))
     (job := Job(partial(shuffled, num_workers=2), number=1)).run(1, checkpoint=checkpoint)
     assert indexes(job.seen) == indexes(unbroken(shuffled, epochs=1))[6:]
-    assert "had 0 workers, and now it has 2" in caplog.text
+    assert "num_workers has changed from 0 to 2" in caplog.text
 
 
 def indexes(seen):
