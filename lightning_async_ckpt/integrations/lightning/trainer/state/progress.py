@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_async_ckpt.checkpointer.position import randomness
+from lightning_async_ckpt.checkpointer.position import randomness, wrappers
 from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position, Record
 
 from ..batches import FitBatches
@@ -161,7 +161,7 @@ class Progress:
     def _restore_data(self, record: Record) -> None:
         """Workers that started ahead of the first `on_train_epoch_start` have never seen what it sets."""
         batches, is_first = self.batches, self._trainer.current_epoch == 0
-        with_workers = [loader for loader in batches.loaders if getattr(loader, "num_workers", 0)]
+        with_workers = [loader for loader in wrappers.members(batches.loaders) if getattr(loader, "num_workers", 0)]
         if not any(is_first or getattr(loader, "persistent_workers", False) for loader in with_workers):
             self.attributes.restore(record.get("attributes"), DATA)
         self.position.restore(batches)
