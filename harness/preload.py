@@ -13,9 +13,7 @@ import torch._dynamo
 import torch.distributed.run  # noqa: F401
 
 import lightning_async_ckpt.deepspeed
-import lightning_async_ckpt.integrations.lightning.callbacks.continuous
-import lightning_async_ckpt.storage.s3.store
-import lightning_async_ckpt.uploader.service  # noqa: F401
+import lightning_async_ckpt.integrations.lightning.callbacks.continuous  # noqa: F401
 
 with suppress(ImportError):  # newer DeepSpeed imports this for every engine, and torch's whole compiler with it
     import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401

@@ -48,17 +48,17 @@ class Server:
     """Imports `modules` at its first use: on top of its `parent`'s imports, or else in a cold Python."""
 
     def __init__(self, *modules, parent=None, env=None):
-        self._modules, self._parent, self._env = modules, parent, env or {}
+        self.modules, self._parent, self._env = list(modules), parent, env or {}
         self._channel, self._lock = None, threading.Lock()
 
     def _launch(self):
         ours, theirs = _channel_pair()
-        code = f"from harness import warm; warm.serve({theirs.fileno()}, {self._modules})"
+        code = f"from harness import warm; warm.serve({theirs.fileno()}, {self.modules})"
         env = os.environ | LOOPBACK_ONLY | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | self._env
         options = {"cwd": ROOT, "pass_fds": [theirs.fileno()], "stdin": subprocess.DEVNULL}
         with theirs, python(self._parent):
             self._process = subprocess.Popen([sys.executable, "-c", code, ROOM], env=env | {"ROOM": ROOM}, **options)
-        assert ours.recv(1), f"could not import {self._modules}"
+        assert ours.recv(1), f"could not import {self.modules}"
         return ours
 
     def start(self, start):
@@ -79,7 +79,7 @@ TRANSFORMERS = Server(
     *(f"transformers.{name}" for name in ("trainer", "models.auto.tokenization_auto", "models.gpt2.modeling_gpt2")),
     parent=TRAINING,
 )
-_UPLOADERS = Server(f"{_UPLOADER}.service", "lightning_async_ckpt.storage.s3.store")
+_UPLOADERS = Server("harness.preload_uploader")
 
 
 @contextmanager

@@ -27,6 +27,7 @@ os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:1")
 os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # DeepSpeed runs ninja
 warm.start_uploaders_warm()
+warm.TRAINING.modules += ["harness.preload_uploader", "pytest", "setuptools"]  # DeepSpeed imports the last
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

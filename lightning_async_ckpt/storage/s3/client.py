@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
+import botocore.loaders
 import botocore.session
 import urllib3.exceptions
 from botocore import UNSIGNED, exceptions
@@ -43,6 +45,7 @@ _PERMISSIONS = {
 }
 _FOR_OPTIONS = {"ACL": "s3:PutObjectAcl", "Tagging": "s3:PutObjectTagging"}
 _VERSION = "?versionId="
+_loader = cache(botocore.loaders.create_loader)  # or each connection would parse megabytes of JSON again
 _CREDENTIAL_CURE = "Check the key and secret in storage_options, the AWS_* variables or the profile."
 
 
@@ -67,6 +70,7 @@ class Client:
         with self._lock:
             if self._connection is None:
                 session = botocore.session.Session(profile=self._options.profile)
+                session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
                 lent = {} if self._options.session is None else sessions.credentials(self._options.session)
                 if self._options.role:
                     lent = self._assume_role(session)
