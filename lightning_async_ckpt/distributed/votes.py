@@ -23,12 +23,13 @@ class Vote(IntFlag):
     REQUEUE = 2
     DUE = 4
     BUSY = 8
-    VALIDATING = 16
+    LONG_VALIDATION = 16
     UPLOAD_DUE = 32
     UPLOADING = 64
     NOT_IN_TIER = 128  # the last snapshot
     NOT_IN_STORE = 256  # the last one that was meant for it
-    IN_LOADER = 512  # of a validation
+    VALIDATING = 512
+    IN_LOADER = 1024  # of that validation
 
 
 class Votes:
