@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from examples import demo
 from harness import ROOT, warm
 from harness.scheduler import Job
 from tests.support import eventually, run
@@ -17,11 +18,22 @@ def test_the_demo_preempts_and_resumes_a_real_model(tmp_path):
     """It downloads distilgpt2, unless that is in Hugging Face's cache."""
     with (
         warm.python(warm.TRANSFORMERS),
-        Job(["-m", "examples.demo", "--steps=2"], ROOT, {}, tmp_path / "output") as demo,
+        Job(["-m", "examples.demo", "--steps=2"], ROOT, {}, tmp_path / "output") as job,
     ):
-        eventually(demo.is_over, 550)
-    assert demo.status == 0, demo.output()
-    assert "Every step ran exactly once." in demo.output() and "Its weights and losses equal" in demo.output()
+        eventually(job.is_over, 550)
+    assert job.status == 0, job.output()
+    assert "Every step ran exactly once." in job.output() and "Its weights and losses equal" in job.output()
+
+
+def test_the_trainer_example_is_preempted_and_ends_bit_for_bit(tmp_path):
+    """It downloads distilgpt2, unless that is in Hugging Face's cache."""
+    command = [sys.executable, ROOT / "examples/finetune_trainer.py", tmp_path / "run", "--steps=4"]
+    with warm.python(warm.TRANSFORMERS):
+        unbroken, expected = demo.train([*command, "--stock"], steps=4)
+        stopped, _ = demo.train(command, steps=4, notice_after=1)
+        resumed, weights = demo.train(command, steps=4)
+    assert [*stopped, *resumed] == [1, 2, 3, 4] and resumed
+    assert (stopped | resumed, weights) == (unbroken, expected)
 
 
 def test_the_zero3_example_resumes(s3):

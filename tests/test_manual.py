@@ -8,7 +8,7 @@ from pathlib import Path
 import botocore.session
 import pytest
 
-from harness import ROOT
+from harness import ROOT, warm
 from lightning_async_ckpt import CheckpointError, Saver, Settings
 from lightning_async_ckpt.cli.main import main
 from tests import manual
@@ -56,6 +56,14 @@ def test_the_deepspeed_page(s3, monkeypatch):
     manual.run_commands("docs/deepspeed.md", s3, monkeypatch)
     assert {"zero/last.ckpt/latest", "full.ckpt", "plain/latest", "engine/continuous-16.ckpt/latest"} <= set(s3.keys())
     assert Path("model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_page_on_hugging_face(s3):
+    with warm.python(warm.TRANSFORMERS):
+        manual.run_python("docs/huggingface.md", s3)
+    stored = {"hf/checkpoint-4/model.safetensors", "hf/continuous-8.ckpt/optimizer.pt", "hf/model.safetensors"}
+    assert stored | {"accelerate/continuous-16.ckpt/optimizer.bin", "accelerate/last/optimizer.bin"} <= set(s3.keys())
 
 
 def assume(s3, policy):

@@ -16,6 +16,7 @@ from typing_extensions import NotRequired
 
 import lightning_async_ckpt as package
 from harness import ROOT
+from lightning_async_ckpt import huggingface
 from lightning_async_ckpt.deepspeed import EngineCheckpoints, attach
 from lightning_async_ckpt.ray import RayAsyncReportCallback
 from lightning_async_ckpt.settings import SettingsKeywords
@@ -32,6 +33,7 @@ MODULES = {
     "Ownership Regions Saver Settings Shard Ticket new_run_id",
     ".ray": "RayAsyncReportCallback load_module",
     ".deepspeed": "EngineCheckpoints attach",
+    ".huggingface": "AcceleratorCheckpoints TrainerCheckpoints attach",
     ".env.entry_points": "at_startup fabric_callbacks lightning_callbacks ray_runtime_env",
     ".errors": "CancelledError CheckpointError CorruptCheckpointError NoCheckpointError NotFoundError "
     "ObjectChangedError RequestRejectedError SettingsError StoreError TransientStoreError UploadLostError "
@@ -69,6 +71,8 @@ METHODS = {
         **dict.fromkeys(("restore", "after_step", "step", "save_and_stop", "wait"), ""),
     },
     EngineCheckpoints: {"save_consolidated": "place", "wait": "timeout", "close": ""},
+    huggingface.AcceleratorCheckpoints: {"continuous": "loader epochs steps start", "wait": "timeout", "close": ""},
+    huggingface.TrainerCheckpoints: dict.fromkeys(("folder", "save_and_stop", "close"), ""),
     package.Ticket: {"wait": "timeout", "summary": "", "speed": ""},
 }
 
@@ -90,10 +94,14 @@ def test_each_class_has_its_methods(kind):
 
 def test_the_reference_names_all_that_is_exported():
     described = set(re.findall(r"\w+", (ROOT / "docs/reference/api.md").read_text()))
-    assert {name for module in ("", ".ray", ".deepspeed") for name in MODULES[module].split()} <= described
+    assert {
+        name for module in ("", ".ray", ".deepspeed", ".huggingface") for name in MODULES[module].split()
+    } <= described
 
 
-@pytest.mark.parametrize("function", [package.AsyncS3CheckpointIO.__init__, RayAsyncReportCallback.__init__, attach])
+@pytest.mark.parametrize(
+    "function", [package.AsyncS3CheckpointIO.__init__, RayAsyncReportCallback.__init__, attach, huggingface.attach]
+)
 def test_every_setting_is_a_typed_keyword_without_a_default_of_its_own(function):
     parameters = {each.name: each for each in get_signature_parameters(function)}  # as LightningCLI sees them
     for field in dataclasses.fields(package.Settings):

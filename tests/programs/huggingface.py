@@ -7,8 +7,11 @@ import signal
 from contextlib import suppress
 
 import torch
+from accelerate import DeepSpeedPlugin, DistributedType
+from accelerate.state import AcceleratorState
 from common import config, digest, say
 
+from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.huggingface import attach
 from lightning_async_ckpt.integrations.huggingface import callers
 from tests.integrations.huggingface.jobs import Steps, history, language_model, make_trainer, samples
@@ -16,6 +19,16 @@ from tests.support import new_process
 
 cpu_deepspeed.skip_compilation()
 RANK, URL = int(os.environ["RANK"]), config["url"]
+
+
+def allow_fsdp_on_the_cpu(original, state, *arguments, fsdp_plugin=None, **keywords):
+    """Accelerate takes FSDP's plugin only where there is a GPU."""
+    original(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
+    if fsdp_plugin:
+        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+
+wrap(AcceleratorState, "__init__", allow_fsdp_on_the_cpu)
 
 
 def notice_on_last_rank():
@@ -51,7 +64,6 @@ def with_trainer():
 
 
 def with_accelerator():
-    from accelerate import DeepSpeedPlugin
 
     from tests.integrations.huggingface.test_accelerator import Script
 

@@ -33,6 +33,7 @@ from ..ray.worker import new_notice
 from . import internals, setups
 from .loaders import LoaderPlace, start_persistent_workers
 from .training import Training
+from .writers import SavedOnce
 
 _HYPERPARAMETERS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "seed", "data_seed"),
@@ -75,7 +76,7 @@ class ContinuousTraining(Training):
         self._epoch: dict[str, Any] = {}  # the keywords of the epoch under way
         self._logs: list[float | None] = []
         self._place_at_end: Extras | None = None  # of the loader, once the epoch's loop is over
-        self._is_continuous_save = False
+        self._is_continuous_save, self._tokenizer = False, SavedOnce(trainer.processing_class)
         self._stock_load_rng = getattr(trainer, internals.LOAD_RNG)
         self._stock_log_evaluate_save = getattr(trainer, internals.LOG_EVALUATE_SAVE)
 
@@ -238,6 +239,8 @@ class ContinuousTraining(Training):
             stack.enter_context(shadowed(trainer.args, save_only_model=False))
             if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:  # whose own files hold the weights too
                 stack.enter_context(internals.without(trainer, "save_model"))
+            elif trainer.processing_class is not None and not internals.has_own_save(trainer):
+                stack.enter_context(shadowed(trainer, processing_class=self._tokenizer))
         return stack
 
     def _add_to(self, folder: Path) -> None:

@@ -148,5 +148,25 @@ class StockSave:
         return None if self._ranks.rank else RankFiles.folder(files, last=last)
 
 
+class SavedOnce:
+    """Stands in for a tokenizer in continuous checkpoints. It takes longer to serialize than the rest of a save."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._files: dict[Path, bytes] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def save_pretrained(self, folder: str) -> None:
+        if self._files is None:
+            with tempfile.TemporaryDirectory(prefix="async-ckpt-") as own:
+                self._tokenizer.save_pretrained(own)
+                self._files = {path.relative_to(own): path.read_bytes() for path in _files_in(Path(own))}
+        for name, data in self._files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(data)
+
+
 def _files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())

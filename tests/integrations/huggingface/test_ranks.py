@@ -20,12 +20,18 @@ def zero(stage, **more):
     return sizes | {"zero_optimization": {"stage": stage} | buckets | more}
 
 
+def fsdp(kind):
+    return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": kind, "cpu_ram_efficient_loading": False}}
+
+
 GATHERED = zero(3, stage3_gather_16bit_weights_on_model_save=True)
 JOBS = {
     "DDP": (2, {"arguments": BEST | {"gradient_accumulation_steps": 2}}),
     "ZeRO-2": (2, {"arguments": BEST | {"deepspeed": zero(2)}}),
     "ZeRO-3": (2, {"arguments": SAVING | {"deepspeed": zero(3)}}),
     "ZeRO-3 with an adapter": (2, {"arguments": SAVING | {"deepspeed": GATHERED}, "adapter": True}),
+    "FSDP2, sharded": (2, {"arguments": BEST | fsdp("SHARDED_STATE_DICT")}),
+    "FSDP2, full": (2, {"arguments": SAVING | fsdp("FULL_STATE_DICT")}),
 }
 
 
@@ -52,7 +58,7 @@ def test_a_notice_to_one_rank_loses_nothing_and_the_folders_are_stocks(name, s3,
         assert names_in(stored / path.name) == names_in(path)
         for file in path.glob("*.safetensors"):
             assert (stored / path.name / file.name).read_bytes() == file.read_bytes()
-    assert len(list(stored.glob("checkpoint-*"))) == 2 and names_in(stored / "final")
+    assert len(list(stored.glob("checkpoint-*"))) == 2 and bool(names_in(stored / "final")) != ("sharded" in name)
     if name == "ZeRO-2":
         load = transformers.GPT2LMHeadModel.from_pretrained
         best = min((tmp_path / "stock").glob("checkpoint-*"))

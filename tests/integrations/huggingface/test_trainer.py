@@ -175,6 +175,7 @@ def test_trls_trainer_with_an_adapter_resumes_exactly():
         trained(sft(Steps(3)), "run", continuous=True)
     assert weights(trained(sft(steps := Steps()), "run", continuous=True)) == weights(stock) and steps.seen == [4]
     assert {"adapter_model.safetensors", "tokenizer.json"} <= expected <= set(os.listdir("run/checkpoint-4"))
+    assert expected <= set(os.listdir("run/continuous-4.ckpt"))
     assert os.listdir("out") == ["README.md"]
 
 
