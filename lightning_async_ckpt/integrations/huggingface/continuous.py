@@ -17,12 +17,14 @@ from lightning_async_ckpt._util.patching import shadowed, wrap
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
 from lightning_async_ckpt.checkpointer.policies.policy import Policy
+from lightning_async_ckpt.checkpointer.position import randomness
 from lightning_async_ckpt.checkpointer.position.tracker import KEY
 from lightning_async_ckpt.checkpointer.record import folds
 from lightning_async_ckpt.checkpointer.series import Series
 from lightning_async_ckpt.checkpointer.subject import Extras, Options, Subject
 from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.core.ticket import Ticket
+from lightning_async_ckpt.distributed.votes import Vote
 from lightning_async_ckpt.lineage.line import Saved
 from lightning_async_ckpt.lineage.record import Record
 from lightning_async_ckpt.settings import Place
@@ -57,6 +59,15 @@ class _Checkpointer(BaseCheckpointer):
     def finite_check(self) -> Options:
         return {"must_be": self._goodness.must_be, "trained": self._goodness.tensors()}
 
+    def during_evaluation(self, step: int, go_back: Callable[[], None]) -> None:
+        """Ahead of each of its batches. On a notice it commits the step, and exits."""
+        self._agreed |= self._votes.result(self.notice.vote) & (Vote.STOP | Vote.REQUEUE)
+        if self._agreed:
+            go_back()
+            self._finish(step)
+            self._leave()
+        self._votes.cast(self._vote(time.monotonic()))
+
 
 class ContinuousTraining(Training):
     def __init__(self, trainer: Any, saver: Saver, series: Series, policy: Policy) -> None:
@@ -76,6 +87,7 @@ class ContinuousTraining(Training):
         self._epoch: dict[str, Any] = {}  # the keywords of the epoch under way
         self._logs: list[float | None] = []
         self._place_at_end: Extras | None = None  # of the loader, once the epoch's loop is over
+        self._place_of_evaluation: Extras | None = None  # of the loader, when a notice has cut an evaluation short
         self._is_continuous_save, self._tokenizer = False, SavedOnce(trainer.processing_class)
         self._stock_load_rng = getattr(trainer, internals.LOAD_RNG)
         self._stock_log_evaluate_save = getattr(trainer, internals.LOG_EVALUATE_SAVE)
@@ -200,15 +212,29 @@ class ContinuousTraining(Training):
     def _evaluate(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if self._loaded and not self._has_begun:  # `eval_on_start`, which the run has had
             return {}
-        started, metrics = time.monotonic(), original(*arguments, **keywords)
-        self.checkpointer.validation_seconds = time.monotonic() - started
-        return metrics
+        if not self._has_begun or hasattr(setups.inner_optimizer(self._trainer.optimizer), "eval"):
+            return original(*arguments, **keywords)  # a schedule-free optimizer evaluates other weights than it trains
+        random, place = randomness.capture(), self._place_at_end or self._data.state()
+
+        def go_back() -> None:
+            """The resumed job evaluates from the start, and at the end of an epoch it ends that again."""
+            randomness.restore(random)
+            if self._place_at_end:
+                vars(self._trainer.control).update(should_evaluate=False, should_save=False)
+            self._place_at_end, self._place_of_evaluation = None, place
+
+        def predict(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            self.checkpointer.during_evaluation(self._step, go_back)
+            return original(*arguments, **keywords)
+
+        with ExitStack() as stack:
+            stack.callback(wrap(self._trainer, "prediction_step", predict))
+            return original(*arguments, **keywords)
 
     def _log_evaluate_save(self, original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         trainer, self._logs = self._trainer, [arguments[1], keywords.get("learning_rate")]
         if self._count_step():
-            ends_epoch = trainer.args.eval_strategy == "epoch" and self._data.prepared.end_of_dataloader
-            self.checkpointer.after_batch(self._step, validation_follows=trainer.control.should_evaluate or ends_epoch)
+            self.checkpointer.after_batch(self._step)
         else:
             # A run that has stopped in mid-epoch goes on there, if it is given more steps.
             self._place_at_end = self._data.state(ends_pass=not trainer.control.should_training_stop)
@@ -253,7 +279,7 @@ class ContinuousTraining(Training):
             "epoch": epoch["epoch"],
             "batches": round((trainer.state.epoch - epoch["epoch"]) * epoch["steps_in_epoch"]),
             "has_ended": self._place_at_end is not None,
-            "data": self._place_at_end or self._data.state(),
+            "data": self._place_at_end or self._place_of_evaluation or self._data.state(),
             "flags": flags | {"should_save": flags["should_save"] and self._is_continuous_save},
             "logs": [None if value is None else float(value) for value in self._logs],
             "sums": internals.sums_of(trainer),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -34,7 +35,8 @@ class NumberedFolders:
     def __init__(self, run: TrainingRun, folder: str, prefix: str, last_file: str) -> None:
         self._run, self.folder, self._prefix, self._last_file = run, folder, prefix, last_file
         self.whole: dict[str, Stamp | None] = {}  # by URL, oldest first
-        self._pending: set[str] = set()
+        self._pending: deque[tuple[Ticket, int | None, str | None]] = deque()
+        self._best: str | None = None  # the newest best one that was committed
 
     def url(self, number: int) -> str:
         return urls.join(self.folder, f"{self._prefix}{number}")
@@ -64,28 +66,28 @@ class NumberedFolders:
         return sorted(self.whole, key=lambda url: self.number_of(url) or 0, reverse=True)
 
     def __contains__(self, url: str) -> bool:
-        return url in self.whole or url in self._pending
+        return url in self.whole or any(ticket.url == url for ticket, _, _ in self._pending)
 
     def follow(self, ticket: Ticket, limit: int | None, best: str | None = None) -> None:
         """Once the save has committed, the oldest folders beyond `limit` go, but never itself or the `best`."""
+        self._pending.append((ticket, limit, best))
+        ticket.callbacks.append(self._rotate)
+        self._rotate()
 
-        def note(ticket: Ticket) -> None:
-            self._pending.discard(ticket.url)
+    def _rotate(self, *_: Ticket) -> None:
+        """In the order of the saves, though a later one may commit first."""
+        while self._pending and self._pending[0][0].state != "pending":
+            ticket, limit, best = self._pending.popleft()
             if ticket.state == "committed":
                 self.whole.pop(ticket.url, None)
                 self.whole[ticket.url] = None
+                self._best = best if best in self.whole else self._best
                 if limit and limit > 0:
-                    self.keep(limit, {ticket.url, best})
-
-        self._pending.add(ticket.url)
-        if ticket in self._run.saver.operations.tickets:
-            ticket.callbacks.append(note)
-        else:
-            note(ticket)
+                    self.keep(limit, {ticket.url, self._best})
 
     def keep(self, limit: int, staying: set[str | None]) -> None:
-        spare = [url for url in self.whole if url not in staying and url not in self._pending]
-        for url in spare[: max(0, len(self.whole) - limit)]:
+        staying = staying | {ticket.url for ticket, _, _ in self._pending}
+        for url in [url for url in self.whole if url not in staying][: max(0, len(self.whole) - limit)]:
             del self.whole[url]
             self._run.remove(url)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,23 @@ def test_a_preempted_run_ends_with_the_weights_and_logs_of_the_unbroken_one(case
             assert (weights(trainer), history(trainer)) == (weights(unbroken), history(unbroken))
     assert trained == [*range(1, unbroken.state.global_step + 1)]
     assert sorted(path.name for path in Path("run").glob("checkpoint-*")) == sorted(os.listdir("stock"))
+
+
+@pytest.mark.parametrize(("arguments", "step"), [(BEST, 4), (BY_EPOCH, 5), (BY_EPOCH, 10)])
+def test_a_notice_cuts_an_evaluation_short_and_the_resumed_job_repeats_it(arguments, step):
+    class Notice(transformers.TrainerCallback):
+        batches = 0
+
+        def on_prediction_step(self, args, state, control, **_):
+            if state.global_step == step:
+                self.batches += 1
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    arguments = arguments | {"per_device_eval_batch_size": 1}
+    with pytest.raises(SystemExit):
+        start(more=[notice := Notice()], **arguments)
+    trainer, unbroken = start(**arguments)[0], stock(**arguments)
+    assert notice.batches == 1 and (weights(trainer), history(trainer)) == (weights(unbroken), history(unbroken))
 
 
 def test_early_stopping_keeps_its_count_and_a_stopped_run_stays_stopped():

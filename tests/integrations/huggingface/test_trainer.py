@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import threading
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from lightning_async_ckpt.cli.main import main
 from lightning_async_ckpt.errors import CheckpointError, CorruptCheckpointError, SettingsError
 from lightning_async_ckpt.huggingface import attach
 from tests.integrations.huggingface.jobs import VOCABULARY, Steps, collate, language_model, make_trainer, weights
-from tests.support import assert_same, new_process, part_of
+from tests.support import assert_same, eventually, new_process, part_of
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +75,20 @@ def test_training_goes_on_during_an_upload_and_nothing_is_rotated_before_its_com
     trained(saving(Steps(5, look), max_steps=6, save_total_limit=1), s3.url, storage_options=s3.options)
     assert seen == ["checkpoint-2/trainer_state.json"]
     assert [key for key in s3.keys() if key.endswith("trainer_state.json")] == ["checkpoint-6/trainer_state.json"]
+
+
+def test_an_older_checkpoint_that_commits_last_does_not_rotate_the_newer_one_away(s3):
+    gate = s3.proxy.hold(part_of("checkpoint-2/optimizer.pt"))
+
+    def open_once_overtaken():
+        with suppress(AssertionError):
+            eventually(lambda: "checkpoint-4/trainer_state.json" in s3.keys(), 20)
+        gate.open()
+
+    (opener := threading.Thread(target=open_once_overtaken)).start()
+    trained(saving(max_steps=4, save_total_limit=1), s3.url, continuous=True, storage_options=s3.options)
+    opener.join()
+    assert [key for key in s3.keys("checkpoint-") if key.endswith("state.json")] == ["checkpoint-4/trainer_state.json"]
 
 
 def test_a_failed_save_ends_the_training_and_removes_nothing():
