@@ -7,7 +7,7 @@ from typing import Any
 
 from .._util import loop_exit
 from ..errors import SettingsError
-from .loop import Epoch, LoopCheckpointer
+from .loop import LoopBatches, LoopCheckpointer
 from .policies.policy import check_counts
 from .position import wrappers
 from .position.records import is_plain
@@ -35,7 +35,7 @@ class ContinuousBatches:
         self._loop, self._epochs, self._most_steps, self._prepare = checkpointer, epochs, steps or math.inf, prepare
         self._last_step_end: Extras | None = None  # the position for a `break` ahead of the next step's work
         checkpointer.data, checkpointer.batches_per_step = (
-            Epoch(loader, follow=checkpointer.position.follow),
+            LoopBatches(loader, follow=checkpointer.position.follow),
             batches_per_step,
         )
         checkpointer.set_up()

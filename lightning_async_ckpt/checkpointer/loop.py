@@ -17,8 +17,8 @@ from .series import Series
 from .subject import Extras, Save, Subject
 
 
-class Epoch:
-    """One pass over a loop's loaders."""
+class LoopBatches:
+    """A plain loop's way through its loader, as `Position` drives it."""
 
     def __init__(
         self, *loaders: Any, follow: Callable[[Iterator[Any]], Iterator[Any]] = lambda batches: batches
@@ -43,7 +43,7 @@ class Epoch:
     def fetch(self) -> None:
         next(self.iterator, None)
 
-    def go_on_after(self, record: Extras) -> None:
+    def continue_from(self, record: Extras) -> None:
         self.iterator = chain(record.get("prefetched", ()), self.iterator)
 
 
@@ -72,7 +72,7 @@ class LoopCheckpointer(BaseCheckpointer):
         self._owners = [*modules, *optimizers]
         subject = Subject(save, modules.copy, optimizers.copy, things.copy, folds.numbers(self._owners))
         super().__init__(run, subject, series, policy, notice)
-        self.data, self.batches_per_step = Epoch(), 1
+        self.data, self.batches_per_step = LoopBatches(), 1
         self.epoch = self.batches = 0  # in all epochs together
         self.in_epoch: int | None = None
         self.left_at: Extras | None = None  # the position of the last save, if the loop has since moved on

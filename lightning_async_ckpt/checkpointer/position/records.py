@@ -35,7 +35,10 @@ def say_inexact(reason: str) -> None:
 
 def say_replay(count: int) -> None:
     if count:
-        _say(f"{count} batches are read again to find the place in the data. A loader with a state_dict spares that.")
+        _say(
+            f"{count} batches are read again to find the place in the data, so they must come in the same order as "
+            "before. A loader with a state_dict spares that."
+        )
 
 
 def instances(kind: type[T]) -> list[T]:

@@ -1,5 +1,6 @@
 """Bring the loaders to a record's place, each in the cheapest way that is exact."""
 
+from fractions import Fraction
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -45,6 +46,8 @@ class Seeker:
 
     def go_to_next_batch(self) -> Record:
         """Returns the record, as it applies to these loaders and ranks."""
+        if "growth" in self._record:
+            self._scale_counts()
         record, loaders, batches = self._record, self._loaders, self._batches
         start, count = record["epoch_start"], record["batches"]
         # Those of which the record has only the count of batches, as with an earlier release's.
@@ -72,6 +75,19 @@ class Seeker:
         record = self._replay(count) if is_replayed else record | {"batches": self._skip(count)}
         loaders.is_fetching = False
         return record
+
+    def _scale_counts(self) -> None:
+        """Where nothing tells which samples the earlier ranks had, the same part of the epoch counts as done."""
+        record, growths = self._record, []
+        for member, old in zip(self._members, self._for_each_loader(record["epoch_start"].get("lengths")), strict=True):
+            new = wrappers.length(member)
+            growths.append(Fraction(new, old) if new and old else Fraction(record["growth"]).limit_denominator())
+        for at, (each, growth) in enumerate(zip(self._passes, growths, strict=True)):
+            if each and not each["share"]:
+                earlier = each["earlier"] and int(each["earlier"] * growth)
+                self._passes[at] = each | {"count": int(each["count"] * growth), "earlier": earlier, "draws": None}
+        if not any(each and each["share"] for each in self._passes):
+            self._record = record | {"batches": int(record["batches"] * min(growths, default=1))}
 
     def _replay(self, count: int) -> Record:
         say_replay(count)
@@ -115,4 +131,4 @@ def _has_indexes(loader: Any, count: int) -> bool:
     """A shorter loader among several has started over, at a moment that only a replay finds."""
     if not wrappers.is_torchs(loader) or isinstance(loader.dataset, IterableDataset):
         return False
-    return wrappers.may_be_read_ahead(loader) or count <= len(loader)
+    return count <= (wrappers.length(loader) or count)

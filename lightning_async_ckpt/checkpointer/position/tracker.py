@@ -32,7 +32,7 @@ class Batches(Protocol):
 
     def fetch(self) -> None: ...
 
-    def go_on_after(self, record: Record) -> None:
+    def continue_from(self, record: Record) -> None:
         """The iterators are at the batch that follows the `record`."""
 
 
@@ -75,7 +75,10 @@ class Position:
         self._loaders.expect_epoch()
         for follower in filter(None, self._loaders.followers):
             follower.expect_epoch()
-        self._epoch = self._states(loaders) | {"is_first": is_first}
+        self._epoch = self._states(loaders) | {
+            "is_first": is_first,
+            "lengths": [*map(wrappers.length, self._loaders.members)],
+        }
         self._epoch["first_fetch"] = self._epoch["random"]
 
     def follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -115,7 +118,7 @@ class Position:
             self.loaded = records[self._ranks.rank]
         elif records:
             say_inexact(f"it was saved by {len(records)} ranks, so each rank now gets other data and random numbers")
-            self.loaded = for_other_ranks(records[0])
+            self.loaded = for_other_ranks(records[0], len(records) / self._ranks.count)
         return self.loaded
 
     def restore(self, batches: Batches) -> Record:
@@ -131,15 +134,18 @@ class Position:
             seeker.go_to_end_of_epoch()
         else:
             self._epoch, record = record["epoch_start"], seeker.go_to_next_batch()
-            batches.go_on_after(record)
+            batches.continue_from(record)
         wrappers.set_generator_states(self._loaders.members, record["generators"])
         randomness.restore(record["random"])
         return record
 
 
-def for_other_ranks(record: Record) -> Record:
-    """What any of them can use of rank 0's record: the order of the data, but not its random numbers."""
+def for_other_ranks(record: Record, growth: float = 1.0) -> Record:
+    """What any of them can use of rank 0's record: the order of the data, but not its random numbers.
+
+    `growth` is the number of the earlier ranks over that of the new ones, by which a rank's share of a stream grows.
+    """
     own = {"seed": None, "workers": None, "fetches": {}, "is_stateful": False}
     passes = [each and each | own for each in record.get("passes", ())]
     dropped = {"loaders": None, "prefetched": [], "others": [], "buckets": []}
-    return record | dropped | {"random": randomness.capture(), "passes": passes, "has_other_ranks": True}
+    return record | dropped | {"random": randomness.capture(), "passes": passes, "growth": growth, "draws": None}

@@ -65,13 +65,16 @@ def passes_batches_on(loader: Any) -> bool:
     return torch_loader(loader) is not None and not getattr(loader, "skip_batches", 0)
 
 
+def length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError, RuntimeError):  # the last from a CombinedLoader, before `iter`
+        return None
+
+
 def may_be_read_ahead(loader: Any) -> bool:
     """Accelerate always fetches one batch more than it has given, and Lightning where it does not know the length."""
-    try:
-        len(loader)
-    except (TypeError, NotImplementedError):
-        return True
-    return type(loader).__name__ == "DataLoaderShard"
+    return length(loader) is None or type(loader).__name__ == "DataLoaderShard"
 
 
 def is_persistent(loader: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lightning_async_ckpt._util.patching import shadowed, wrap
-from lightning_async_ckpt.checkpointer.loop import Epoch
+from lightning_async_ckpt.checkpointer.loop import LoopBatches
 from lightning_async_ckpt.checkpointer.position import randomness
 from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position, has_state
 from lightning_async_ckpt.distributed.ranks import Ranks
@@ -87,7 +87,7 @@ class LoaderPlace:
                 start_persistent_workers(self.prepared)
             with keeping_rng():
                 self._position.loaded = place["mark"]
-                self._position.restore(Epoch(self._loader))
+                self._position.restore(LoopBatches(self._loader))
 
     def skip(self, batches: int) -> None:
         """For a checkpoint without a place: the next pass draws its order anew, and leaves out its first `batches`."""
@@ -96,7 +96,7 @@ class LoaderPlace:
         self.pending = {"mark": mark}
 
     def _begin_pass(self) -> Iterator[Any]:
-        place, self.pending, data, position = self.pending, None, Epoch(self._loader), self._position
+        place, self.pending, data, position = self.pending, None, LoopBatches(self._loader), self._position
         if place:
             with keeping_rng():
                 position.loaded = place["mark"]
@@ -114,7 +114,7 @@ class LoaderPlace:
 class _Pass:
     """Only Accelerate's generator holds it, so it is gone once the script has left its loop."""
 
-    def __init__(self, data: Epoch, position: Position, count: int, per_batch: int) -> None:
+    def __init__(self, data: LoopBatches, position: Position, count: int, per_batch: int) -> None:
         self._data, self._position, self._count, self._per_batch = data, position, count, per_batch
         self.mark = position.mark(data.loaders, count)
 

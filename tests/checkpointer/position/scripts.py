@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from lightning_async_ckpt.checkpointer.loop import Epoch
+from lightning_async_ckpt.checkpointer.loop import LoopBatches
 from lightning_async_ckpt.checkpointer.position.tracker import Position
 from lightning_async_ckpt.distributed.ranks import Ranks
 from tests.noisy import seed
@@ -67,7 +67,7 @@ class Job:
         self.train, self.validation = made if isinstance(made := make(), tuple) else (made, None)
         self.position, self.seen = Position(Ranks()), []
         self.epoch, self.count = 0, None
-        self.data = Epoch(self.train, follow=self.position.follow) if is_followed else None
+        self.data = LoopBatches(self.train, follow=self.position.follow) if is_followed else None
 
     def step(self, batch):
         torch.rand(700), np.random.rand(400), random.getrandbits(32 * 700)
@@ -77,7 +77,7 @@ class Job:
 
     def stock(self, epochs, limit):
         for epoch in range(epochs):
-            Epoch(self.train).set_epoch(epoch)
+            LoopBatches(self.train).set_epoch(epoch)
             for count, batch in enumerate(self.train, 1):
                 self.count = count
                 self.step(batch)

@@ -8,7 +8,14 @@ import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from harness import LOOPBACK_ONLY, forks
@@ -52,7 +59,7 @@ def run(make, jobs):
     for ranks, batches in jobs:
         job = [Job(lambda place=(ranks, rank): make(*place)) for rank in range(ranks)]
         if records and len(records) != ranks:
-            records = [for_other_ranks(records[0])] * ranks
+            records = [for_other_ranks(records[0], len(records) / ranks)] * ranks
         stored = []
         for rank, each in enumerate(job):
             seed(len(done))
@@ -104,6 +111,39 @@ def test_what_is_dropped_to_make_whole_batches_is_only_the_last_few():
 def test_an_epoch_that_had_come_to_its_last_batch_gives_no_more():
     jobs = run(LOADERS["distributed"], [(3, 11), (2, None)])
     assert samples(jobs[1:]) == [] and [rank.count for rank in jobs[1]] == [16] * 2
+
+
+class Strided:
+    """A share of the script's own making, with no length."""
+
+    def __init__(self, ranks, rank):
+        self.samples = range(60)[rank::ranks]
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+class StridedStream(Strided, IterableDataset):
+    pass
+
+
+class StridedSampler(Strided):
+    num_replicas = None
+
+    def __len__(self):
+        return len(self.samples)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda *place: BatchSampler(Strided(*place), 2, False),
+        lambda *place: DataLoader(StridedStream(*place), 2, collate_fn=list),
+        lambda *place: loader(StridedSampler(*place)),
+    ],
+)
+def test_a_share_of_the_scripts_own_goes_on_from_the_same_part_of_the_epoch(make):
+    assert sorted(samples(run(make, [(2, 3), (3, 2), (1, None)]))) == list(range(60))
 
 
 def test_a_restart_on_the_same_ranks_after_a_change_changes_nothing():

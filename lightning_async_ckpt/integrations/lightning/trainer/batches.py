@@ -54,7 +54,7 @@ class FitBatches:
             held.append(next(self.fetcher.iterator))
         del held[:1]
 
-    def go_on_after(self, record: dict[str, Any]) -> None:
+    def continue_from(self, record: dict[str, Any]) -> None:
         fetcher, count = self.fetcher, record["batches"]
         if fetcher.length is None and hasattr(fetcher, "batches"):
             fetcher.batches += record["prefetched"]
@@ -65,7 +65,7 @@ class FitBatches:
         else:
             fetcher.done = fetcher.length is not None and count >= fetcher.length
         fetcher.fetched = count + len(self.prefetched)
-        if record.get("has_other_ranks"):
+        if "growth" in record:  # the number of ranks has changed
             progress = self._loop.epoch_loop.batch_progress
             for name in ("ready", "started", "processed", "completed"):
                 setattr(progress.current, name, min(count, self._loop.max_batches))
