@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -45,6 +46,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
     if hasattr(config, "workerinput"):  # the quick tests go last, so that all workers end together
         items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks' imports make millions of objects, which every later garbage collection would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

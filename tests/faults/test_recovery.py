@@ -11,7 +11,7 @@ from tests.faults.jobs import BATCHES, train
 from tests.faults.recovery import EPOCHS, FAULTS, Trial, entries, newest_whole_step, run_trial
 from tests.support import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]  # which computes each unbroken run once
 
 
 @pytest.mark.parametrize("seed", range(len(FAULTS)), ids=FAULTS)
