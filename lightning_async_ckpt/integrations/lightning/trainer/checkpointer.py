@@ -121,9 +121,11 @@ class TrainerCheckpointer(BaseCheckpointer):
 
     def after_training(self) -> None:
         if not self._is_closed:
-            self.is_over = True
-            self._mark = self._progress.mark(is_between_epochs=True) | {"finished_with": limits(self._trainer)}
+            self.is_over, self._mark = True, self._mark_of_end()
             self.end(self._trainer.global_step)
+
+    def _mark_of_end(self) -> Record:
+        return self._progress.mark(is_between_epochs=True) | {"finished_with": limits(self._trainer)}
 
     def train_nothing(self) -> None:
         """In place of `begin`. Raises SettingsError if the finished run is another experiment."""
@@ -143,9 +145,12 @@ class TrainerCheckpointer(BaseCheckpointer):
     @contextmanager
     def adding_position(self, saver: Any, outputs: Any) -> Iterator[None]:
         """To the saves of the block, which the callback `saver` makes inside a hook."""
-        hook = self._trainer.lightning_module._current_fx_name
-        extras = self._progress.extras(self._progress.mark(False, hook, saver, outputs)) if hook in HOOKS else {}
-        with shadowed(self, extras=extras):
+        hook, mark = self._trainer.lightning_module._current_fx_name, None
+        if hook in HOOKS:
+            mark = self._progress.mark(False, hook, saver, outputs)
+        elif hook == "on_train_end":
+            mark = self._mark_of_end()
+        with shadowed(self, extras=self._progress.extras(mark) if mark else {}):
             yield
 
     def _save(self, url: str, extras: Extras, options: Options) -> Ticket | None:

@@ -9,16 +9,17 @@ from typing import Any
 
 from lightning_async_ckpt._util.patching import shadowed
 
-from ..checkpoint_io import checkpointers_of
+from ..checkpoint_io import checkpointers_of, plugin_of
 from ..classes import Mixin
 from . import hook_calls
-from .checkpointer import progress_of
+from .checkpointer import TrainerCheckpointer, progress_of
 from .signals import checks_for_sigterm, stop_if_any_rank_has_heard
 from .state.progress import BATCH_END, EPOCH_END, Progress
 
 
 class FitLoopMixin(Mixin):
     trainer: Any
+    _combined_loader: Any
 
     @property
     def done(self) -> bool:
@@ -44,6 +45,8 @@ class FitLoopMixin(Mixin):
 
     def setup_data(self) -> None:
         if progress := progress_of(self.trainer):
+            if "setups" in (progress.position.loaded or ()) and self._combined_loader is not None:
+                return  # a reload that is due waits for the RNG state
             progress.training_setup.before_setup()
         self.stock.setup_data()
 
@@ -65,6 +68,12 @@ class FitLoopMixin(Mixin):
                 progress.restore()
             self.stock.on_advance_start()
             progress.attributes.after_hooks()
+        elif (io := plugin_of(trainer)) and isinstance(io.checkpointer, TrainerCheckpointer):
+            attributes = io.checkpointer.progress.attributes  # a finder's epochs, whose traces stay on the module
+            self.setup_data()
+            attributes.before_hooks()
+            self.stock.on_advance_start()
+            attributes.after_hooks()
         else:
             self.stock.on_advance_start()
 

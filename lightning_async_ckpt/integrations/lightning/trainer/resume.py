@@ -14,7 +14,6 @@ from ..checkpoint_io import PluginBase, plugin_of
 from ..classes import Mixin, is_a
 from ..model_checkpoint import last
 from .checkpointer import progress_of
-from .state import pruning
 
 
 class Search(str):
@@ -70,8 +69,8 @@ class ResumeMixin(Mixin):
                 self._adopt_link(callback)
 
     def restore_model(self) -> None:
-        if progress_of(self.trainer):
-            pruning.take_masks_out(self.trainer, self._loaded_checkpoint)
+        if progress := progress_of(self.trainer):
+            progress.before_weights(self._loaded_checkpoint)
         self.stock.restore_model()
 
     def _adopt_link(self, callback: Any) -> None:

@@ -21,6 +21,7 @@ from ..checkpoint_io import checkpointers_of
 from ..classes import Mixin, script_overrides
 from . import hook_calls
 from .checkpointer import progress_of
+from .state.buffers import SMALL
 from .state.progress import VALIDATION_END
 
 _END_HOOKS = ("on_validation_epoch_end", "on_validation_end")
@@ -28,7 +29,6 @@ _HOOKS = (
     *("on_validation_start", "on_validation_epoch_start", "on_validation_batch_start", "on_validation_batch_end"),
     *_END_HOOKS,
 )
-_SMALL = 1 << 12  # elements. Such a tensor may be a counter or a statistic, and costs little to copy.
 _SAMPLED_PARAMETERS, _SAMPLED_ELEMENTS = 8, 64
 
 
@@ -142,7 +142,7 @@ class _Ahead:
 
 
 def _copy_if_small(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return tensor.detach().clone() if type(tensor) is torch.Tensor and tensor.numel() <= _SMALL else tensor
+    return tensor.detach().clone() if type(tensor) is torch.Tensor and tensor.numel() <= SMALL else tensor
 
 
 def _corner(tensor: torch.Tensor) -> torch.Tensor:

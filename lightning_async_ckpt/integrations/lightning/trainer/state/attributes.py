@@ -37,18 +37,19 @@ Key = tuple[str, str]  # an object's path, and the name of its attribute
 class Attributes:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._before: dict[str, dict[str, Any]] = {}
+        self._before: list[dict[str, dict[str, Any]]] = []  # a finder may run epochs inside the hook
         self._changed: dict[Key, tuple[Any, Any]] = {}  # the object, and the stored form of what the hook left
         self._lost: list[Key] = []
 
     def before_hooks(self) -> None:
         trainer = self._trainer
         is_shipped = any(is_a(callback, kind) for callback in trainer.callbacks for kind in _LIGHTNINGS)
-        if is_shipped or any(script_overrides(each, _HOOK) for each in (trainer.lightning_module, *trainer.callbacks)):
-            self._before = {path: _values(path, owner) for path, owner in _owners(trainer).items()}
+        is_scripts = any(script_overrides(each, _HOOK) for each in (trainer.lightning_module, *trainer.callbacks))
+        owners = _owners(trainer) if is_shipped or is_scripts else {}
+        self._before.append({path: _values(path, owner) for path, owner in owners.items()})
 
     def after_hooks(self) -> None:
-        before, self._before = self._before, {}
+        before = self._before.pop() if self._before else {}
         for path, owner in _owners(self._trainer).items() if before else ():
             for name, value in _values(path, owner).items() if path in before else ():
                 if value is not before[path].get(name, _ABSENT) and name not in _IGNORED:
@@ -119,7 +120,8 @@ def _walk(path: str, thing: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     for name, value in _values(path, thing).items():
         is_list = type(value) in (list, tuple) and len(value) <= _MAX_CHILDREN
         for suffix, child in enumerate(value) if is_list else [("", value)]:
-            if name in ("dataset", "sampler", "batch_sampler") or _is_part(child):
+            is_part = name in ("dataset", "sampler", "batch_sampler") or _is_part(child)
+            if is_part and not name.startswith("__"):  # where Lightning notes a loader's arguments
                 yield from _walk(f"{path}.{name}{suffix}", child, seen)
 
 

@@ -126,6 +126,7 @@ def _describe(result: Any) -> dict[str, Any]:
         "sync": {"_should": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only},
         "is_tensor": result.is_tensor,
         "sums": _sums(result),
+        "defaults": dict(result._defaults),  # whose type is that of the step's precision
     }
 
 
@@ -134,6 +135,7 @@ def _rebuild(trainer: Any, results: Any, saved: dict[str, Any], metric: Any) -> 
     meta = classes._Metadata(**saved["arguments"])
     meta.sync = classes._Sync(fn=trainer.strategy.reduce, **saved["sync"])
     result = classes._ResultMetric(meta, saved["is_tensor"])
+    result._defaults.update(saved.get("defaults", {}))
     _set_sums(result, saved["sums"])
     if not result.is_tensor:
         result.value = metric

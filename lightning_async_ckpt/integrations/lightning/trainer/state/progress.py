@@ -15,13 +15,13 @@ from lightning_async_ckpt.checkpointer.position import randomness, wrappers
 from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position, Record
 
 from ..batches import FitBatches
-from . import callbacks, metrics, pruning
+from . import buffers, callbacks, metrics, pruning
 from .attributes import DATA, OTHERS, Attributes
 from .gradients import Gradients
 from .setups import LoaderSetup
 
 BATCH_END, VALIDATION_END, EPOCH_END = HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
-_ON_DEVICE = ("logged", "attributes", "gradients", "callbacks", "hook")
+_ON_DEVICE = ("logged", "attributes", "gradients", "buffers", "callbacks", "hook")
 
 
 class Progress:
@@ -68,6 +68,7 @@ class Progress:
             "logged": metrics.capture(trainer, is_between_epochs),
             "attributes": self.attributes.capture(),
             "gradients": self.gradients.capture(),
+            "buffers": buffers.capture(trainer),
             "callbacks": {key: adapter.capture() for key, adapter in callbacks.adapters(trainer)},
             "setups": [self.training_setup.capture(), self.validation_setup.capture()],
             "validation_batches": dict(val_loop._seen_batches_per_dataloader),
@@ -78,7 +79,10 @@ class Progress:
             "prefetched": batches.prefetched_to_store,
         }
         if hook == VALIDATION_END:
-            own["logged"]["place"] = self.ahead_of_validation["logged"]["place"]
+            ahead = self.ahead_of_validation
+            own["logged"]["place"] = ahead["logged"]["place"]
+            modes = {key: value for key, value in ahead["attributes"]["values"].items() if key[1] == "training"}
+            own["attributes"]["values"] |= modes
         return self.position.mark(
             batches.loaders, None if is_between_epochs or hook == EPOCH_END else batches.used, **own
         )
@@ -90,6 +94,12 @@ class Progress:
         if trainer.world_size > 1:
             mark = mark | metrics.moved({name: mark[name] for name in _ON_DEVICE}, "cpu")
         return {KEY: self.position.record(self.batches.loaders, **mark)} | pruning.capture(trainer)
+
+    def before_weights(self, checkpoint: dict[str, Any]) -> None:
+        trainer = self._trainer
+        pruning.take_masks_out(trainer, checkpoint)
+        if KEY in checkpoint and trainer.precision == "64-true":  # or they would be rounded to 32 bits on their way
+            trainer.precision_plugin.convert_module(trainer.lightning_module)
 
     def load(self, checkpoint: dict[str, Any]) -> Record | None:
         """On every rank, from `on_load_checkpoint`."""
@@ -155,6 +165,7 @@ class Progress:
         self.attributes.say_what_is_lost()
         for key, adapter in callbacks.adapters(trainer):
             adapter.restore(record.get("callbacks", {}).get(key, {}))
+        buffers.restore(trainer, record.get("buffers"))
         metrics.restore(trainer, record.get("logged"))
         self.gradients.restore(record.get("gradients", {}))
 
