@@ -69,7 +69,6 @@ def continuous_epochs(loader):
 
 def serve(epochs, batches, pipe):
     """Each kind has a process of its own, so that the plain ones never have the package's hooks."""
-    logging.disable(logging.WARNING)
     stream = epochs(loader_of(32 * batches))
     while pipe.recv():
         started, cpu = time.perf_counter(), cpu_seconds()
@@ -131,6 +130,7 @@ def main():
     parser.add_argument("--samples", type=int, default=1_000_000, help="ahead of the place")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     for name in arguments.only:
         parts[name](arguments)

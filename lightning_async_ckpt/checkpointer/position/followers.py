@@ -1,7 +1,7 @@
 """Follow loaders from pass to pass: those that give the training's batches, and the script's others."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -95,7 +95,7 @@ class TrainingLoader:
 def _describe(loader: Any) -> str:
     """It tells a script's loaders apart, and is the same after a restart."""
     dataset = getattr(loader, "dataset", None)
-    size = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
+    size = None if isinstance(dataset, IterableDataset) else wrappers.length(dataset)
     sampler, batch_size = type(getattr(loader, "sampler", None)).__name__, getattr(loader, "batch_size", None)
     return f"{type(dataset).__name__} {size} {sampler} {batch_size}"
 

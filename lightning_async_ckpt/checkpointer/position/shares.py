@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from .draws import DrawLog
 from .records import Record
-from .wrappers import is_torchdatas
+from .wrappers import is_torchdatas, length
 
 
 class _Turns(NamedTuple):
@@ -28,6 +28,8 @@ class _Turns(NamedTuple):
 
 
 def _turns(loader: Any) -> _Turns | None:
+    if length(loader) is None:
+        return None
     batches = loader.batch_sampler
     shard = batches if type(batches).__name__ == "BatchSamplerShard" else None  # Accelerate's
     batches = shard.batch_sampler if shard else batches
@@ -41,15 +43,11 @@ def _turns(loader: Any) -> _Turns | None:
         return _Turns(sampler, None, shard.num_processes, shard.process_index, size, drops, drops)
     if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's
         base = sampler.dataset._sampler
-    elif type(sampler).__iter__ is DistributedSampler.__iter__:
+    elif getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
         base = None
     else:
         is_shared_out = isinstance(sampler, DistributedSampler) or hasattr(sampler, "num_replicas")
-        return (
-            None
-            if is_shared_out or not hasattr(sampler, "__len__")
-            else _Turns(sampler, None, 1, 0, size, False, drops)
-        )
+        return None if is_shared_out else _Turns(sampler, None, 1, 0, size, False, drops)
     seed = sampler.seed + sampler.epoch if sampler.shuffle else None
     return _Turns(base, seed, sampler.num_replicas, sampler.rank, size, sampler.drop_last, drops)
 

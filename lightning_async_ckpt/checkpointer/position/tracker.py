@@ -75,10 +75,7 @@ class Position:
         self._loaders.expect_epoch()
         for follower in filter(None, self._loaders.followers):
             follower.expect_epoch()
-        self._epoch = self._states(loaders) | {
-            "is_first": is_first,
-            "lengths": [*map(wrappers.length, self._loaders.members)],
-        }
+        self._epoch = self._states(loaders) | {"is_first": is_first} | self._lengths()
         self._epoch["first_fetch"] = self._epoch["random"]
 
     def follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -88,6 +85,9 @@ class Position:
     def before_first_batch(self) -> None:
         self._loaders.is_fetching = False
         self._epoch["first_fetch"] = randomness.capture()
+
+    def _lengths(self) -> Record:
+        return {"lengths": [wrappers.length(member) for member in self._loaders.members]}
 
     @staticmethod
     def _states(loaders: Sequence[Any]) -> Record:
@@ -133,7 +133,7 @@ class Position:
         if record["batches"] is None:
             seeker.go_to_end_of_epoch()
         else:
-            self._epoch, record = record["epoch_start"], seeker.go_to_next_batch()
+            self._epoch, record = record["epoch_start"] | self._lengths(), seeker.go_to_next_batch()
             batches.continue_from(record)
         wrappers.set_generator_states(self._loaders.members, record["generators"])
         randomness.restore(record["random"])

@@ -4,6 +4,7 @@ A wrapper that is listed here gives one batch for each of its DataLoader's. Any 
 only reading its batches again finds its place.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,10 +66,12 @@ def passes_batches_on(loader: Any) -> bool:
     return torch_loader(loader) is not None and not getattr(loader, "skip_batches", 0)
 
 
-def length(loader: Any) -> int | None:
+def length(thing: Any) -> int | None:
+    """The script may never ask, so asking must not fail, nor make a DataLoader warn that a stream is longer."""
     try:
-        return len(loader)
-    except (TypeError, NotImplementedError, RuntimeError):  # the last from a CombinedLoader, before `iter`
+        loader = torch_loader(thing)
+        return len(thing if loader is None else copy.copy(loader))
+    except Exception:
         return None
 
 
