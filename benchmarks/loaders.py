@@ -125,8 +125,8 @@ def seek(arguments):
 def main():
     parts = {part.__name__: part for part in (throughput, seek)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=500, help="in an epoch, for the throughput")
-    parser.add_argument("--rounds", type=int, default=20, help="of an epoch of each kind")
+    parser.add_argument("--batches", type=int, default=800, help="in an epoch, for the throughput")
+    parser.add_argument("--rounds", type=int, default=12, help="of an epoch of each kind")
     parser.add_argument("--samples", type=int, default=1_000_000, help="ahead of the place")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()

@@ -16,7 +16,11 @@ Iterate = Callable[[Any], Any]
 
 def _revive(loader: Any, record: Record, is_seekable: bool) -> Pass | None:
     """Leave the loader as a pass of the earlier job has: with its persistent workers running, or its state taken in."""
-    if "count" in record and (wrappers.is_persistent(loader) or record["is_stateful"]):
+    if (
+        "count" in record
+        and wrappers.has_torchs_iterator(loader)
+        and (wrappers.is_persistent(loader) or record["is_stateful"])
+    ):
         revived = Pass(loader, is_seekable)
         revived.resume(loader, record | {"share": None})
         return revived
@@ -124,7 +128,7 @@ class OtherLoaders:
         self._candidates: dict[int, weakref.ref[Any]] = {}
 
     def iterate(self, original: Iterate, loader: Any, is_replayed: bool) -> Any:
-        is_persistent = wrappers.is_persistent(loader)
+        is_persistent = wrappers.is_persistent(loader) and wrappers.has_torchs_iterator(loader)
         keeps_state = wrappers.has_state(loader.dataset) or (
             wrappers.has_state(loader) and not wrappers.is_torchs(loader)
         )

@@ -42,11 +42,17 @@ def set_combined_place(loaders: Sequence[Any], count: int, have_started_over: li
             iterator._consumed = have_started_over
 
 
+def _is_stock(loader: Any, method: str) -> bool:
+    return bool(getattr(type(loader), method).__module__.startswith(("torch.", "torchdata.")))
+
+
+def has_torchs_iterator(loader: Any) -> bool:
+    return issubclass(type(loader), DataLoader) and _is_stock(loader, "_get_iterator")
+
+
 def is_torchs(loader: Any) -> bool:
     """Whether it is a DataLoader that iterates as torch's or torchdata's does."""
-    return issubclass(type(loader), DataLoader) and type(loader).__iter__.__module__.startswith(
-        ("torch.", "torchdata.")
-    )
+    return has_torchs_iterator(loader) and _is_stock(loader, "__iter__")
 
 
 def is_torchdatas(loader: Any) -> bool:

@@ -80,7 +80,17 @@ class Filtering:
         self.loader = loader
 
     def __iter__(self):
-        return (batch for at, batch in enumerate(self.loader) if at != 2 and random.random() < 2)
+        return (batch for at, batch in enumerate(self.loader) if at != 2)
+
+
+class WithOwnIterator(DataLoader):
+    def _get_iterator(self):
+        return map(list, super()._get_iterator())
+
+
+class WithOwnIter(DataLoader):
+    def __iter__(self):
+        return (batch for at, batch in enumerate(super().__iter__()) if at != 2)
 
 
 def looked_at():
@@ -125,6 +135,8 @@ SCRIPTS = {
     "stream_with_persistent_workers": partial(streamed, **PERSISTENT),
     "plain_iterable": partial(ShuffleBuffer, 7),
     "own_wrapper": lambda: Filtering(shuffled(16, generator=own(), **PERSISTENT)),
+    "subclass_with_its_own_iterator": partial(shuffled, kind=WithOwnIterator, num_workers=1),
+    "subclass_that_drops_a_batch": partial(shuffled, 16, WithOwnIter, **PERSISTENT),
     "persistent_validation": lambda: (shuffled(), shuffled(12, **PERSISTENT)),
     "persistent_validation_stream": lambda: (shuffled(), streamed(**PERSISTENT)),
     "validation_with_a_generator": lambda: (shuffled(), shuffled(8, generator=own())),
