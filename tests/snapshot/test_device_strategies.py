@@ -22,8 +22,8 @@ STRATEGIES = {
     "fsdp2": {"kind": "parallel", "sharded": True},
 }
 FENCES = {  # ZeRO-3 writes through the partitions themselves, which pass the fence without its writers too
-    "zero2": "deepspeed.internals.writers",
-    "fsdp2": "training.fence.Guard.fence",
+    "zero2": "sharded.deepspeed.internals.writers",
+    "fsdp2": "checkpointer.saving.fence.Guard.fence",
 }
 
 
