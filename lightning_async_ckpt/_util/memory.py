@@ -1,11 +1,12 @@
 """How much memory this process may still take, and advice to the kernel about pages."""
 
 import ctypes
+import gc
 import mmap
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -35,6 +36,18 @@ def view_of(address: int, size: int) -> memoryview:
     """The caller keeps the memory alive."""
     view: memoryview = _from_memory(address, size, _WRITABLE) if size else memoryview(bytearray())
     return view
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Around work that makes objects for each tensor. Python would search its whole heap for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def available_memory() -> int:

@@ -13,6 +13,7 @@ import torch
 from torch import _weights_only_unpickler
 
 from ..errors import CorruptCheckpointError
+from .memory import without_collections
 
 _TYPED_STORAGES = {
     torch.float64: torch.DoubleStorage,
@@ -27,13 +28,16 @@ _TYPED_STORAGES = {
 _STORAGE_CLASSES = (torch.TypedStorage, torch.UntypedStorage)
 
 
-class _Reference:
-    """Stands where torch would build a TypedStorage, which costs more than all the rest of a tensor."""
+class _Reference(list[Any]):
+    """Stands where torch would build a TypedStorage, which costs more than the rest of a tensor. It holds the id."""
 
-    __slots__ = ("saved_id",)
+    __slots__ = ()
 
-    def __init__(self, saved_id: tuple[Any, ...]) -> None:
-        self.saved_id = saved_id
+
+class _NoHooks:
+    """Is pickled as an empty OrderedDict, whose own reduction is slow."""
+
+    __slots__ = ()
 
 
 class _Pickler(pickle.Pickler):
@@ -53,10 +57,11 @@ class _Pickler(pickle.Pickler):
         return ("storage", kind, seen[0], where, size // dtype.itemsize)
 
     def persistent_id(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is _Reference:
-            return obj.saved_id
-        if kind in _PLAIN or not isinstance(obj, _STORAGE_CLASSES):
+        if type(obj) in _PLAIN:  # some twenty times for each tensor
+            return None
+        if type(obj) is _Reference:
+            return obj[0]
+        if not isinstance(obj, _STORAGE_CLASSES):
             return None
         if isinstance(obj, torch.TypedStorage):
             storage, kind, dtype = obj._untyped_storage, getattr(torch, obj._pickle_storage_type()), obj.dtype
@@ -67,21 +72,19 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """Ordinary tensors, reduced to just what torch reduces them to. Torch handles all others."""
         if type(obj) is not torch.Tensor:
-            return NotImplemented
+            return (OrderedDict, ()) if type(obj) is _NoHooks else NotImplemented
         dtype = obj.dtype
         kind = _TYPED_STORAGES.get(dtype)
         if not kind or obj.layout is not torch.strided or obj.is_nested or obj.__dict__ or obj.is_neg():
             return NotImplemented
-        if obj.requires_grad or not (obj.is_cpu or obj.is_cuda):
+        if obj.requires_grad or not ((is_cpu := obj.is_cpu) or obj.is_cuda):
             return NotImplemented
-        storage = _Reference(
-            self._identify(obj.untyped_storage(), kind, dtype, "cpu" if obj.is_cpu else str(obj.device))
-        )
-        arguments = (storage, obj.storage_offset(), tuple(obj.shape), obj.stride(), False, OrderedDict())  # type: ignore[var-annotated]
+        storage = _Reference([self._identify(obj.untyped_storage(), kind, dtype, "cpu" if is_cpu else str(obj.device))])
+        arguments = (storage, obj.storage_offset(), tuple(obj.shape), obj.stride(), False, _NoHooks())
         return torch._utils._rebuild_tensor_v2, arguments
 
 
-_PLAIN = frozenset({int, str, tuple, bool, float, type, dict, OrderedDict, torch.Tensor, type(_Pickler.persistent_id)})
+_PLAIN = frozenset({int, str, tuple, bool, float, type, dict, _NoHooks, torch.Tensor, type(_Pickler.persistent_id)})
 
 
 def pickle_state(state: Any) -> tuple[memoryview, list[torch.UntypedStorage]]:
@@ -167,6 +170,7 @@ def _resolve_weights_only(weights_only: bool | None) -> bool:
     return not is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") if weights_only is None else weights_only
 
 
+@without_collections()
 def unpickle_state(
     url: str,
     small: Mapping[str, bytes],

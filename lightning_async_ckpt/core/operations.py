@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from .._util import critical
+from .._util.memory import without_collections
 from .._util.reporting import log
 from ..commit import retention
 from ..errors import CheckpointError, NotFiniteError, OvertakenError
@@ -16,7 +17,7 @@ from ..format.stamp import Stamp
 from ..lineage.attempts import Claim
 from ..settings import Settings
 from ..snapshot.capture import Capture, RankFiles
-from ..snapshot.trained import addresses_of, spans_in
+from ..snapshot.trained import addresses_of
 from ..storage import urls
 from ..storage.access import Access
 from ..storage.base import Features
@@ -25,7 +26,7 @@ from ..storage.retry import Retry
 from ..tiers.entry import Spilled
 from ..uploader import messages
 from ..uploader.client import Hosting
-from ..uploader.finite import Numbers
+from ..uploader.finite import TrainedNumbers
 from . import lifecycle
 from .channel import Channel
 from .ledger import Ledger, Removal
@@ -42,14 +43,16 @@ def new_run_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
+@without_collections()
 def _lay_out(name: str, captures: Sequence[Capture], stamp: Stamp, options: SaveOptions) -> messages.File:
     comment = stamp.comment() if styles.is_stamped(name) else b""
     layouts = tuple(capture.layout.stamped(comment) for capture in captures)
     if not options.must_be:
         return messages.File(name, layouts)
     storages = [storage for capture in captures for storage in capture.storages]
-    spans = spans_in(storages, [*addresses_of(options.trained), *(span for c in captures for span in c.trained)])
-    return messages.File(name, layouts, tuple(Numbers(i, *span, options.must_be != "finite") for i, span in spans))
+    starts, sizes = [storage.data_ptr() for storage in storages], [storage.nbytes() for storage in storages]
+    addresses = [*addresses_of(options.trained), *(span for capture in captures for span in capture.trained)]
+    return messages.File(name, layouts, TrainedNumbers(starts, sizes, addresses, options.must_be != "finite"))
 
 
 class Operations:

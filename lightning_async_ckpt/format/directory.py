@@ -6,6 +6,7 @@ import zipfile
 from dataclasses import dataclass
 from itertools import pairwise
 
+from .._util.memory import without_collections
 from .._util.units import MIB
 from ..errors import CorruptCheckpointError
 from ..storage.base import Reader
@@ -55,6 +56,7 @@ def is_legacy_pickle(reader: Reader) -> bool:
     return b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19" in reader.read(0, min(reader.size, 24))
 
 
+@without_collections()
 def read_directory(reader: Reader) -> Directory:
     """Raises CorruptCheckpointError. The records are disjoint and lie inside the file, which bounds their sizes."""
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._util.memory import without_collections
 from .._util.torch_internals import pickle_state
 from ..errors import CheckpointError
 from ..format import styles
@@ -15,9 +16,10 @@ from ..format.files.layout import Layout, PlainBytes
 from ..format.files.safetensors import DTYPES, METADATA, Safetensors
 from ..format.files.torch_zip import TorchZip
 from ..format.manifest import MANIFEST, Shard
+from ..format.spans import Span
 from ..storage import urls
 from .ownership import Regions, own_bytes
-from .trained import Span, addresses_of
+from .trained import addresses_of
 
 
 def _storage_of(data: memoryview) -> torch.UntypedStorage:
@@ -45,15 +47,19 @@ class Capture:
     trained: Sequence[Span] = ()
 
     @classmethod
+    @without_collections()
     def of(cls, state: Any, frozen: Regions | None = None, trained: Regions | None = None) -> "Capture":
         """What `torch.save(state)` would write."""
         skeleton, storages = pickle_state(state)
-        records = [(f"data/{key}", storage) for key, storage in enumerate(storages)]
+        sizes = [storage.nbytes() for storage in storages]
+        keys = sorted(range(len(storages)), key=sizes.__getitem__, reverse=True)
         # What is least likely to change goes first, so that its offsets hold from one checkpoint to the next.
-        records.sort(key=lambda record: (not (frozen and frozen.covers(record[1])), -record[1].nbytes()))
-        records += [("data.pkl", _storage_of(skeleton)), *_FIXED_RECORDS]
-        layout = TorchZip(tuple((name, storage.nbytes()) for name, storage in records))
-        return cls(layout, [storage for _, storage in records], addresses_of(trained.tensors) if trained else ())
+        if frozen and frozen.tensors:
+            keys.sort(key=lambda key: not frozen.covers(storages[key]))
+        last = [("data.pkl", _storage_of(skeleton)), *_FIXED_RECORDS]
+        records = [(f"data/{key}", sizes[key]) for key in keys] + [(name, each.nbytes()) for name, each in last]
+        in_order = [storages[key] for key in keys] + [storage for _, storage in last]
+        return cls(TorchZip(tuple(records)), in_order, addresses_of(trained.tensors) if trained else ())
 
     @classmethod
     def safetensors(

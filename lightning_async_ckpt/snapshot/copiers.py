@@ -25,15 +25,22 @@ class Copy(Protocol):
         """On any thread. Afterwards, the arena holds every byte. Returns how long training's streams were held up."""
 
 
-def start_copies(arena: Arena, now: Iterable[Move], later: Iterable[Move] = (), may_clone: bool = False) -> list[Copy]:
-    """Storages on a device other than the CPU or CUDA must be among `now`."""
-    groups: dict[Device | None, tuple[list[Move], list[Move]]] = defaultdict(lambda: ([], []))
-    for when, moves in enumerate((now, later)):
-        for move in moves:
-            groups[devices.platform.device_of(move.storage)][when].append(move)
-    host = groups.pop(None, ([], []))
-    _await_pinned(host[0] + host[1], list(filter(None, groups)))
-    on_devices = [DeviceCopy(arena, device, *moves, may_clone) for device, moves in groups.items() if device]
+Work = dict[Device | None, tuple[list[Move], list[Move]]]
+"""By device, the moves to make at once and those to defer. All but CUDA's are under None, and only the CPU's defer."""
+
+
+def start_copies(arena: Arena, moves: Iterable[Move]) -> list[Copy]:
+    """With nothing deferred."""
+    work: Work = defaultdict(lambda: ([], []))
+    for move in moves:
+        work[devices.platform.device_of(move.storage)][0].append(move)
+    return start_work(arena, work, may_clone=False)
+
+
+def start_work(arena: Arena, work: Work, may_clone: bool) -> list[Copy]:
+    host = work.get(None, ([], []))
+    _await_pinned(host[0] + host[1], list(filter(None, work)))
+    on_devices = [DeviceCopy(arena, device, *moves, may_clone) for device, moves in work.items() if device]
     return [*on_devices, HostCopy(arena, *host)]
 
 

@@ -64,6 +64,9 @@ class Platform(Protocol):
     def is_pinned(self, storage: torch.UntypedStorage) -> bool: ...
 
 
+CPU = torch.device("cpu")
+
+
 class _CudaPlatform:
     def device_at(self, device: torch.device) -> Device | None:
         if device.type != "cuda":
@@ -71,7 +74,8 @@ class _CudaPlatform:
         return _cuda_device(torch.cuda.current_device() if device.index is None else device.index)
 
     def device_of(self, storage: torch.UntypedStorage) -> Device | None:
-        return self.device_at(storage.device)
+        device = storage.device
+        return None if device == CPU else self.device_at(device)  # comparing is quicker than asking for its type
 
     def current_device(self) -> Device | None:
         return self.device_at(torch.device("cuda")) if torch.cuda.is_initialized() else None

@@ -10,6 +10,7 @@ import torch
 from .._util.units import MIB
 from ..errors import CheckpointError
 from .arena import Arena
+from .devices import CPU
 from .moves import Move
 
 
@@ -26,7 +27,7 @@ class HostCopy:
         self._changed = threading.Condition()
         threads = torch.get_num_threads()
         for move in now:
-            if move.storage.device.type != "cpu" or (move.size >= self._PARALLEL_FROM and threads > 1):
+            if move.storage.device != CPU or (move.size >= self._PARALLEL_FROM and threads > 1):
                 arena.bytes[move.target : move.target + move.size].copy_(move.source())
             else:
                 self._move(move)

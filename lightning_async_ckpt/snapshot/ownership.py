@@ -8,6 +8,8 @@ import torch
 
 from ..errors import CheckpointError
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     to_local = getattr(tensor, "to_local", None)
@@ -18,10 +20,16 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return local
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
+def ordinary_parts(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """This rank's part of each, if that is a plain, dense tensor on the CPU or on CUDA."""
+    parts, strided = [each if type(each) in PLAIN_TYPES else local_part(each) for each in tensors], torch.strided
     # The layout first: a tensor that is guarded for an earlier save then passes the fence, and gets its type back.
-    plain = tensor.layout is torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_inference()
+    return [
+        part
+        for part in parts
+        if part.layout is strided and type(part) in PLAIN_TYPES and (part.is_cpu or part.is_cuda)
+        if not part.is_inference()
+    ]
 
 
 def own_bytes(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -41,17 +49,19 @@ class Regions:
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
-        self.tensors = [local for tensor in tensors if is_ordinary(local := local_part(tensor))]
-        storages = (tensor.untyped_storage() for tensor in self.tensors)
-        self._ends = {storage.data_ptr(): storage.data_ptr() + storage.nbytes() for storage in storages}
+        self.tensors = ordinary_parts(tensors)
+        storages = map(torch.Tensor.untyped_storage, self.tensors)
+        self._ends = {(start := storage.data_ptr()): start + storage.nbytes() for storage in storages}
         self._starts = sorted(self._ends)
 
     def covers(self, storage: torch.UntypedStorage) -> bool:
         if not self._starts:
             return False
         start = storage.data_ptr()
-        index = bisect_right(self._starts, start)
-        return index > 0 and start + storage.nbytes() <= self._ends[self._starts[index - 1]]
+        if (end := self._ends.get(start)) is None:
+            index = bisect_right(self._starts, start)
+            end = self._ends[self._starts[index - 1]] if index else -1
+        return start + storage.nbytes() <= end
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,4 +85,4 @@ class Ownership:
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(local.nbytes for tensor in tensors if is_ordinary(local := local_part(tensor)))
+    return sum(part.nbytes for part in ordinary_parts(tensors))

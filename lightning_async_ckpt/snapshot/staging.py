@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .._util.memory import without_collections
 from .._util.torch_internals import storage_identity
 from ..errors import CheckpointError
 from . import devices
 from .arena import Arena, Lease
-from .copiers import Copy, start_copies
+from .copiers import Copy, Work, start_work
+from .devices import Device
 from .moves import Move
 from .ownership import Regions
 from .write_watch import WriteWatch
@@ -44,6 +46,7 @@ class Placement:
 
 
 class Snapshot:
+    @without_collections()
     def __init__(
         self,
         arena: Arena,
@@ -55,26 +58,27 @@ class Snapshot:
     ) -> None:
         """Start copying. `placed` gives the offsets of storages that an earlier snapshot holds unchanged."""
         self.offsets = array("q", bytes(8 * len(storages)))
-        groups: dict[tuple[bool, int], list[int]] = defaultdict(list)
+        sizes, device_of = [storage.nbytes() for storage in storages], devices.platform.device_of
+        groups: dict[tuple[bool, Device | None], list[int]] = defaultdict(list)
         for index, storage in enumerate(storages):
             if placed and (offset := placed.get(storage_identity(storage))) is not None:
                 self.offsets[index] = offset
             else:
-                is_deferred = storage.nbytes() >= _WORTH_DEFERRING and deferrable.covers(storage)
-                groups[is_deferred, id(devices.platform.device_of(storage))].append(index)
-        now: list[Move] = []
-        later: list[Move] = []
-        cursor = lease.offset
+                is_deferred = sizes[index] >= _WORTH_DEFERRING and deferrable.covers(storage)
+                groups[is_deferred, device_of(storage)].append(index)
+        work: Work = defaultdict(lambda: ([], []))
+        cursor, defers = lease.offset, False
         # What is copied in the call lies first, where the arena is warmed first.
-        for (is_deferred, _), indexes in sorted(groups.items()):
-            for index in indexes:
-                self.offsets[index], size = cursor, storages[index].nbytes()
+        for is_deferred, device in sorted(groups, key=lambda group: (group[0], id(group[1]))):
+            for index in groups[is_deferred, device]:
+                self.offsets[index], size = cursor, sizes[index]
                 if size:
-                    (later if is_deferred else now).append(Move(storages[index], 0, size, cursor))
+                    work[device][is_deferred].append(Move(storages[index], 0, size, cursor))
                 cursor += size + -size % _ALIGNMENT
-        self._copies: list[Copy] = start_copies(arena, now, later, may_clone)
-        self.in_background = bool(later) or len(self._copies) > 1
-        self._watch = WriteWatch(deferrable.tensors if later else [])
+            defers |= is_deferred
+        self._copies: list[Copy] = start_work(arena, work, may_clone)
+        self.in_background = defers or len(self._copies) > 1
+        self._watch = WriteWatch(deferrable.tensors if defers else [])
         self._error: Exception | None = None
 
     def fence(self, on_host: bool = False) -> None:

@@ -16,7 +16,7 @@ class WriteWatch:
     """Make it on the training thread."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._counts = [(tensor, write_count(tensor)) for tensor in tensors]
+        self._tensors, self._counts = tensors, list(map(write_count, tensors))
         self._thread = threading.current_thread()
         self._lock = threading.Lock()
         self._ended = threading.Event()
@@ -25,8 +25,8 @@ class WriteWatch:
     def end(self) -> None:
         """Once only: after the fence, the tensors are free to change."""
         with self._lock, without_subclass_hooks():  # a guarded tensor would call the fence
-            self.saw_write |= any(write_count(tensor) != count for tensor, count in self._counts)
-            self._counts = []
+            self.saw_write |= list(map(write_count, self._tensors)) != self._counts
+            self._tensors, self._counts = [], []
         self._ended.set()
 
     def end_after_current_call(self) -> None:

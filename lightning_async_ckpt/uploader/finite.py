@@ -1,11 +1,12 @@
 """Look for NaN and infinity in a snapshot while its bytes pass by. It costs training no time and no GPU sync."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..errors import NotFiniteError
 from ..format.files.cutting import ReadRecord
+from ..format.spans import Span, spans_within
 
 # The bytes of one number, and the bits of its positive infinity. Every larger magnitude is a NaN.
 FLOATS = {
@@ -25,6 +26,20 @@ class Numbers:
     end: int
     dtype: str
     may_be_infinite: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class TrainedNumbers:
+    """The `Numbers` of a file, as addresses in the training process. Matching them up is left to the uploader."""
+
+    starts: Sequence[int]  # of each record
+    sizes: Sequence[int]
+    addresses: Sequence[Span]
+    may_be_infinite: bool
+
+    def __iter__(self) -> Iterator[Numbers]:
+        spans = spans_within(self.starts, self.sizes, self.addresses)
+        return (Numbers(record, *span, self.may_be_infinite) for record, span in spans)
 
 
 def checking(read: ReadRecord, wanted: Iterable[Numbers]) -> ReadRecord:

@@ -1,6 +1,6 @@
 """The protocol between a training process and its uploader. `op` numbers one save, removal or link."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from .finite import Numbers
 class File:
     name: str  # inside a sharded checkpoint's folder; empty for a single file
     layouts: tuple[Layout, ...]  # end to end: DCP puts many in one file
-    finite: tuple[Numbers, ...] = ()
+    finite: Iterable[Numbers] = ()
 
 
 # To the uploader.

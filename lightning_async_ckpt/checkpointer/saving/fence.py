@@ -33,9 +33,9 @@ def _state_of(optimizer: Optimizer) -> Any:
     return optimizer.state.state if type(optimizer.state) is _FencedState else optimizer.state
 
 
-def state_tensors(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    for values in _state_of(optimizer).values():
-        yield from (value for value in values.values() if isinstance(value, torch.Tensor) and value.ndim)
+def state_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    values = [value for own in _state_of(optimizer).values() for value in own.values()]
+    return [value for value in values if isinstance(value, torch.Tensor) and value.ndim]
 
 
 def _flat_partitions(optimizer: Optimizer) -> list[torch.Tensor]:

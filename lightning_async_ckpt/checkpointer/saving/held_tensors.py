@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_async_ckpt._util.torch_internals import base_of, storage_identity, storage_users, without_subclass_hooks
-from lightning_async_ckpt.snapshot.ownership import is_ordinary, local_part
+from lightning_async_ckpt.snapshot.ownership import PLAIN_TYPES, ordinary_parts
 
 # These give no way to the tensor's memory. DeepSpeed uses them on its fp32 partitions during the backward pass.
 _HARMLESS = {
@@ -22,18 +22,17 @@ _HARMLESS = {
 
 def _objects_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Each once: the tensors, a DTensor's local part, and what a view was taken from."""
-    found: dict[int, torch.Tensor] = {}
-    for tensor in tensors:
-        if is_ordinary(local := local_part(tensor)):
-            found.update((id(each), each) for each in (tensor, local, base_of(local)) if each is not None)
-    return list(found.values())
+    parts = ordinary_parts(tensors := list(tensors))
+    wrappers = [each for each in tensors if type(each) is not torch.Tensor and ordinary_parts([each])]
+    found = [*parts, *wrappers, *(base for base in map(base_of, parts) if base is not None)]
+    return list(dict(zip(map(id, found), found, strict=True)).values())
 
 
 def have_aliases(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether a view, a `.data`, a `detach()` or a NumPy array of any of them is alive."""
-    storages = [tensor.untyped_storage() for tensor in _objects_of(tensors) if is_ordinary(tensor)]
-    known = Counter(map(storage_identity, storages))
-    return any(storage_users(storage) > known[storage_identity(storage)] for storage in storages)
+    storages = [each.untyped_storage() for each in _objects_of(tensors) if type(each) in PLAIN_TYPES]
+    known = Counter(identities := list(map(storage_identity, storages)))
+    return any(storage_users(each) > known[identity] for each, identity in zip(storages, identities, strict=True))
 
 
 class TensorGuard:
@@ -42,19 +41,20 @@ class TensorGuard:
     def __init__(self, fence: Callable[[], None]) -> None:
         self._fence = fence
         self._subclasses: dict[type, type] = {}
-        self._covered: list[tuple[torch.Tensor, type]] = []
+        self._covered: list[torch.Tensor] = []
+        self._kinds: list[type] = []
 
     def cover(self, tensors: Iterable[torch.Tensor]) -> None:
         self.uncover()
-        for tensor in _objects_of(tensors):
-            kind = type(tensor)
-            self._covered.append((tensor, kind))
+        covered = _objects_of(tensors)
+        self._covered, self._kinds = covered, list(map(type, covered))
+        for tensor, kind in zip(covered, self._kinds, strict=True):
             tensor.__class__ = self._subclasses.get(kind) or self._subclass(kind)
 
     def uncover(self) -> None:
-        for tensor, kind in self._covered:
+        for tensor, kind in zip(self._covered, self._kinds, strict=True):
             tensor.__class__ = kind
-        self._covered = []
+        self._covered, self._kinds = [], []
 
     def _subclass(self, kind: type) -> type:
         def on_use(cls: type, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
