@@ -29,6 +29,12 @@ PRIVATE = {
         "_slurm_sigusr_handler_fn": ["signum"],
         "_sigterm_notifier_fn": ["signum"],
     },
+    "Trainer": {"_run_sanity_check": []},
+    "loops._EvaluationLoop": {
+        **{name: [] for name in ("setup_data", "on_run_end", "_store_dataloader_outputs", "_on_evaluation_end")},
+        **{name: [] for name in ("_on_evaluation_model_eval", "_on_evaluation_model_train")},
+        "_evaluation_step": ["batch"],
+    },
     "strategies.DeepSpeedStrategy": {"_restore_zero_state": ["ckpt", "strict"]},
     "callbacks.ModelCheckpoint": {
         "_save_checkpoint": ["trainer", "filepath"],
@@ -45,7 +51,7 @@ PRIVATE = {
 def test_private_methods_have_the_expected_arguments(package):
     for path, methods in PRIVATE.items():
         module, _, name = path.rpartition(".")
-        owner = getattr(import_module(f"{package}.{module}"), name)
+        owner = getattr(import_module(f"{package}.{module}".rstrip(".")), name)
         for method, expected in methods.items():
             names = [name for name in inspect.signature(getattr(owner, method)).parameters if name != "self"]
             assert names[: len(expected)] == expected, method

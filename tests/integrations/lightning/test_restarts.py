@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CatMetric, MeanMetric, MetricTracker
 
 from harness import LOOPBACK_ONLY, cpu_deepspeed, forks
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
 from lightning_async_ckpt.checkpointer.position.tracker import KEY
 from tests.models import QUIET, Hook, Model, data, trainer
 from tests.noisy import Noisy, seed, shuffled
-from tests.support import assert_same
+from tests.support import assert_same, new_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -86,6 +86,69 @@ def test_a_position_without_metrics_from_the_last_release_resumes():
     del checkpoint[KEY][0]["logged"]
     torch.save(checkpoint, "run/continuous-3.ckpt")
     assert_same(fit_logging("run").state_dict(), fit_logging().state_dict())
+
+
+def start_job(model, *callbacks, stop_at=None, ckpt_path=None, **keywords):
+    seed(0), new_process()
+    made = trainer(None, saving := continuous("run"), notice_at(stop_at, saving), *callbacks, **keywords)
+    with suppress(SystemExit):
+        made.fit(model, shuffled(), shuffled(8), ckpt_path=ckpt_path)
+    return made
+
+
+def test_a_scheduled_accumulation_holds_for_the_rest_of_the_epoch():
+    steps = [start_job(Noisy(), GradientAccumulationScheduler({0: 2}), stop_at=at, max_epochs=1) for at in (1, None)]
+    assert [made.global_step for made in steps] == [1, 4]
+
+
+def test_an_early_stop_that_waits_for_min_epochs_is_remembered():
+    def early():
+        return Hook(on_train_epoch_end=lambda made: made.current_epoch == 0 and setattr(made, "should_stop", True))
+
+    assert [start_job(Noisy(), early(), stop_at=at, min_epochs=2, max_epochs=4).global_step for at in (9, None)] == [
+        9,
+        14,
+    ]
+
+
+def test_a_run_that_max_time_has_ended_goes_on_when_given_more():
+    ended = [start_job(Noisy(), max_time={"seconds": seconds}).global_step for seconds in (0.05, 0.05, 3600)]
+    assert ended[0] == ended[1] < ended[2]
+
+
+class Gathering(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.losses, self.tracker = [], MetricTracker(MeanMetric(), maximize=False)
+
+    def on_train_epoch_start(self):
+        self.tracker.increment()
+        self.is_ready, self.transform = True, lambda loss: loss
+
+    def training_step(self, batch, index):
+        self.losses.append(loss := super().training_step(batch, index))
+        self.tracker.update(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack(self.losses).mean())
+
+
+def test_state_that_the_script_keeps_to_itself_is_named_and_stops_no_restart(caplog):
+    unbroken, resumed = Gathering(), Gathering()
+    seed(0), trainer(max_epochs=1).fit(unbroken, shuffled(), shuffled(8))
+    start_job(Gathering(), stop_at=7, max_epochs=1), start_job(resumed, max_epochs=1)
+    assert "on_train_epoch_start has set module.transform" in caplog.text and not hasattr(resumed, "is_ready")
+    assert "Gathering.on_train_epoch_end has raised RuntimeError" in caplog.text
+    assert_same(resumed.tracker.compute_all(), unbroken.tracker.compute_all())
+
+
+def test_model_checkpoint_stores_the_position_only_in_a_continuous_run():
+    trainer(AsyncS3CheckpointIO(), ModelCheckpoint("alone", "own"), max_epochs=1).fit(Noisy(), shuffled())
+    weights = ModelCheckpoint("beside", "weights", save_weights_only=True, every_n_train_steps=7)
+    start_job(Noisy(), ModelCheckpoint("beside", "own"), weights, max_epochs=1)
+    files = ("alone/own.ckpt", "beside/own.ckpt", "beside/weights.ckpt")
+    assert [KEY in torch.load(file, weights_only=True) for file in files] == [False, True, False]
 
 
 def _fit_and_test():

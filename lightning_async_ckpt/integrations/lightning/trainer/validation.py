@@ -39,6 +39,9 @@ class ValidationLoopMixin(Mixin):
 
     def setup_data(self) -> None:
         if progress := progress_of(self.trainer):
+            setups = (progress.position.loaded or {}).get("setups")
+            if setups and setups[1] is None:
+                return  # the earlier job had none yet, and would have asked for them only at a validation
             progress.validation_setup.before_setup()
         self.stock.setup_data()
 
