@@ -173,6 +173,8 @@ class Pass:
             say_inexact(f"num_workers has changed {change}, so random transforms in loader workers draw other numbers")
         if self._worker_count and not loader.in_order:
             say_inexact("a loader has in_order=False, so some batches may be left out or come twice")
+        if self._is_stateful and self._worker_count and loader.snapshot_every_n_steps != 1:
+            say_inexact("random transforms in loader workers draw other numbers unless snapshot_every_n_steps is 1")
         with preserved(generators_of(loader)):
             iterator = self._seek(loader, record)
         return iter(()) if torch_loaders.has_finished(iterator) else iterator

@@ -193,6 +193,14 @@ def test_a_restart_with_more_workers_keeps_the_order_and_says_that_it_differs(ca
     assert "num_workers has changed from 0 to 2" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "value"), [(DataLoader, "in_order", False), (StatefulDataLoader, "snapshot_every_n_steps", 2)]
+)
+def test_a_setting_that_cannot_resume_exactly_is_named(kind, name, value, caplog):
+    interrupted(partial(shuffled, kind=kind, num_workers=1, **{name: value}), [(0, 3)], epochs=1)
+    assert "may differ" in caplog.text and name in caplog.text
+
+
 def indexes(seen):
     return [sample[0] for (samples, _), _ in seen for sample in samples]
 
