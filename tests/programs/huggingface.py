@@ -8,13 +8,13 @@ from contextlib import suppress
 
 import torch
 from accelerate import DeepSpeedPlugin, DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from common import config, digest, say
 
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.huggingface import attach
 from lightning_async_ckpt.integrations.huggingface import callers
-from tests.integrations.huggingface.jobs import Steps, history, language_model, make_trainer, samples
+from tests.integrations.huggingface.jobs import Steps, Stream, history, language_model, make_trainer, samples
 from tests.support import new_process
 
 cpu_deepspeed.skip_compilation()
@@ -25,7 +25,8 @@ def allow_fsdp_on_the_cpu(original, state, *arguments, fsdp_plugin=None, **keywo
     """Accelerate takes FSDP's plugin only where there is a GPU."""
     original(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
     if fsdp_plugin:
-        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = fsdp_plugin
 
 
 wrap(AcceleratorState, "__init__", allow_fsdp_on_the_cpu)
@@ -43,7 +44,9 @@ def make(output_dir, *callbacks):
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    return make_trainer(*callbacks, model=model, data=samples(30), **arguments)
+    return make_trainer(
+        *callbacks, model=model, data=Stream(16) if config.get("iterable") else samples(30), **arguments
+    )
 
 
 def outcome(trainer):

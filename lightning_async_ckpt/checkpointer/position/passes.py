@@ -52,7 +52,7 @@ class Pass:
         self._is_seekable, self._is_read_ahead = is_seekable, is_read_ahead
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self._is_persistent, self._worker_count = wrappers.is_persistent(loader), loader.num_workers
-        self._is_stateful = is_seekable and wrappers.is_torchdatas(loader)  # so the loader finds its place itself
+        self._is_stateful = is_seekable and wrappers.finds_own_place(loader)
         self._generators = generators_of(loader) if is_seekable else {}
         self._draws = DrawLog(self._generators)
         self._share: Record | None = None

@@ -59,6 +59,13 @@ def is_torchdatas(loader: Any) -> bool:
     return is_torchs(loader) and type(loader).__iter__.__module__.startswith("torchdata.")
 
 
+def finds_own_place(loader: Any) -> bool:
+    """torchdata's does, unless it was given a batch sampler without state, as by Accelerate: that shuffles anew."""
+    sampler = loader.batch_sampler
+    knows_order = sampler is None or has_state(sampler) or type(sampler).__module__.startswith("torchdata.")
+    return is_torchdatas(loader) and (knows_order or has_state(loader.dataset))
+
+
 def torch_loader(loader: Any) -> Any:
     """None if there is none yet, or if this is no listed wrapper."""
     if names := _WRAPPERS.get(type(loader).__name__):

@@ -18,6 +18,7 @@ from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
 from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.position import randomness
+from lightning_async_ckpt.checkpointer.position.buckets import GradientBuckets
 from lightning_async_ckpt.checkpointer.position.tracker import KEY
 from lightning_async_ckpt.checkpointer.record import folds
 from lightning_async_ckpt.checkpointer.series import Series
@@ -33,7 +34,7 @@ from lightning_async_ckpt.storage.base import Store
 
 from ..ray.worker import new_notice
 from . import internals, setups
-from .loaders import LoaderPlace, start_persistent_workers
+from .loaders import LoaderPlace
 from .training import Training
 from .writers import SavedOnce
 
@@ -85,6 +86,7 @@ class ContinuousTraining(Training):
         )
         self._loaded: Extras | None = None  # where the interrupted job stood, if it can be resumed exactly
         self._epoch: dict[str, Any] = {}  # the keywords of the epoch under way
+        self._buckets = GradientBuckets()
         self._logs: list[float | None] = []
         self._place_at_end: Extras | None = None  # of the loader, once the epoch's loop is over
         self._place_of_evaluation: Extras | None = None  # of the loader, when a notice has cut an evaluation short
@@ -166,7 +168,7 @@ class ContinuousTraining(Training):
 
     def _skip_batches(self, original: Callable[..., Any], loader: Any, batches: int) -> Any:
         if not self._loaded:
-            self._data.skip(batches)
+            self._data.skip(self._epoch["epoch"], batches)
         return loader
 
     def _exportable_callbacks(self) -> dict[str, Any]:
@@ -178,14 +180,18 @@ class ContinuousTraining(Training):
 
     def _begin(self, epoch: dict[str, Any]) -> None:
         trainer, position = self._trainer, self._loaded
-        self._data = LoaderPlace(epoch["train_dataloader"])
+        self._data = LoaderPlace(epoch["train_dataloader"], self.checkpointer.position)
         self._hooks.enter_context(self._data.following())
         self.checkpointer.begin(self._step)
+        self._buckets.find([trainer.model])
+        if set_epoch := getattr(getattr(self._data.prepared.batch_sampler, "batch_sampler", None), "set_epoch", None):
+            set_epoch(epoch["epoch"])  # as the Trainer is about to
         if position is None:
             return
+        self._buckets.restore(position["buckets"])
+        for name in position["eval_loaders"]:  # the load finds them, and starts their persistent workers
+            trainer.get_eval_dataloader(None if name == "eval" else name)
         self._data.load(position["data"])
-        for name in position["eval_loaders"]:
-            start_persistent_workers(trainer.get_eval_dataloader(None if name == "eval" else name))
         states = json.loads(position["callbacks"])
         for name, callback in self._exportable_callbacks().items():
             for attribute, value in states.get(name, {}).items():
@@ -285,6 +291,7 @@ class ContinuousTraining(Training):
             "sums": internals.sums_of(trainer),
             "callbacks": json.dumps(callbacks),
             "eval_loaders": internals.persistent_eval_loaders(trainer),
+            "buckets": self._buckets.capture(),
             "batching": self._batching(),
             "limits": self._limits(),
         }

@@ -109,7 +109,3 @@ def persistent_eval_loaders(trainer: Any) -> list[str]:
 def prepared(accelerator: Any, kind: str) -> Callable[[], list[Any]]:
     """Its "models", "optimizers", "schedulers" or "dataloaders", asked for anew each time."""
     return lambda: list(getattr(accelerator, f"_{kind}"))
-
-
-def has_workers_running(loader: Any) -> bool:
-    return loader._iterator is not None

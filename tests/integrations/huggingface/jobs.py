@@ -25,8 +25,11 @@ def samples(count):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count=10):
+        self.count = count
+
     def __iter__(self):
-        return iter(random.sample(samples(10), 10))
+        return iter(random.sample(samples(self.count), self.count))
 
 
 def collate(items):

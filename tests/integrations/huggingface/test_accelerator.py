@@ -23,11 +23,11 @@ BATCHES = 7  # in an epoch
 
 
 class Script:
-    def __init__(self, start_seed=0, **keywords):
+    def __init__(self, start_seed=0, workers=0, **keywords):
         new_process(), seed(start_seed)
         self.accelerator, net = Accelerator(cpu=True, **keywords), network()
         optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
-        things = net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), shuffled()
+        things = net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), shuffled(num_workers=workers)
         self.net, self.optimizer, self.scheduler, self.loader = self.accelerator.prepare(*things)
 
     def step(self, batch):
@@ -60,6 +60,18 @@ def test_the_prepared_loader_goes_on_exactly_with_or_without_skip_first_batches(
         script.accelerator.load_state(f"at{done}")
         assert script.train(done, skip=script.accelerator.skip_first_batches if done > 7 else None) == unbroken, done
         checkpoints.close()
+
+
+def test_a_stateful_loader_with_a_worker_goes_on_in_the_same_order():
+    ends = []
+    for start_seed in (0, 1):
+        script = Script(start_seed, 1, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
+        checkpoints, accelerator = attach(script.accelerator), script.accelerator
+        if ends:
+            accelerator.load_state("at3")
+        ends.append(script.train(3 * len(ends), lambda done, own=accelerator: done == 3 and own.save_state("at3")))
+        checkpoints.close()
+    assert ends[0] == ends[1]
 
 
 def test_a_loader_that_the_function_skip_first_batches_has_stood_in_for_skips_nothing_later():

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
 BEST |= {"load_best_model_at_end": True, "save_total_limit": 1, "greater_is_better": True}
 BY_EPOCH = {"max_steps": -1, "num_train_epochs": 2, "eval_strategy": "epoch", "save_strategy": "epoch"}
-PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "collator": collate}
+PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 # Each has the steps at which it is preempted.
 CASES = {
     "a random collator": ({}, (1, 4, 5, 8)),
