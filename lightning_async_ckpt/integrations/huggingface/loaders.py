@@ -75,6 +75,7 @@ class LoaderPlace:
     def _clear_state(self) -> None:
         if has_state(self._loader):
             self._loader.load_state_dict({})
+            self._loader.next_iter_state = None
 
     def state(self, ends_pass: bool = False) -> Record:
         """`batches` is None between two passes, and from the last batch of a pass on, when `is_last` is set."""
