@@ -40,6 +40,7 @@ def main():
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.pad_token = tokenizer.eos_token
     tokens = torch.tensor(tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False).input_ids)
     data = [{"input_ids": sequence, "labels": sequence} for sequence in tokens.split(LENGTH)[:-1]]
     settings = TrainingArguments(

@@ -99,8 +99,16 @@ class ContinuousTraining(Training):
         super()._set_up()
         self._wrap("create_scheduler", self._create_scheduler)
         self._hooks.callback(wrap(*internals.batch_skipper(self._trainer), self._skip_batches))
+        self._wrap("training_step", self._needs_stock_loop)
+        self._wrap(internals.SAVE, self._needs_stock_loop)
         self._wrap(internals.EVALUATE, self._evaluate)
         self._wrap(internals.LOAD_RNG, lambda original, folder: None if self._loaded else original(folder))
+
+    def _needs_stock_loop(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if not self._has_begun:
+            problem = f"{type(self._trainer).__name__} has a training loop of its own, which cannot resume exactly"
+            setups.refuse(problem, "Leave continuous off")
+        return original(*arguments, **keywords)
 
     def _abandon(self) -> None:
         try:

@@ -37,6 +37,7 @@ class TrainerCheckpoints:
         self._attachment = ExitStack()
         self._attachment.callback(wrap(trainer, "train", self._train))
         self._attachment.callback(wrap(trainer, "save_model", self._save_model))
+        self._attachment.callback(wrap(trainer, "push_to_hub", self._push_to_hub))
         self._attachment.callback(wrap(trainer, "save_metrics", partial(self._save_notes, "*_results.json")))
         self._attachment.callback(wrap(trainer, "save_state", partial(self._save_notes, TRAINER_STATE)))
         if as_url(trainer.args.output_dir):  # the Trainer has made a local folder named `s3:`
@@ -73,10 +74,13 @@ class TrainerCheckpoints:
     ) -> Any:
         trainer, series, policy = self._trainer, self._series(), self._policy
         setups.check_trainer(trainer, is_trial=trial is not None, is_continuous=policy is not None)
+        if trainer.args.push_to_hub:
+            self._check_push()
         training = ContinuousTraining(trainer, self.saver, series, policy) if policy else Training(trainer, self.saver)
 
         def stock_train(local: str | None) -> Any:
-            return original(local, None, *arguments, **keywords) if arguments else original(local, **keywords)
+            first = [local, None] if arguments else [local] if local else []  # a subclass may take none
+            return original(*first, *arguments, **keywords)
 
         self._training = training
         try:
@@ -85,6 +89,17 @@ class TrainerCheckpoints:
             self._training = None
         folds.note_finished(series.folder, [trainer])
         return result
+
+    def _check_push(self) -> None:
+        if self._policy and urls.is_within(self.folder, os.path.abspath(self._trainer.args.output_dir)):
+            raise SettingsError(
+                "push_to_hub would send the continuous checkpoints in output_dir to the Hub, with the optimizer's "
+                "state. Give the run a URL or a folder outside output_dir, or call trainer.model.push_to_hub."
+            )
+
+    def _push_to_hub(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._check_push()
+        return original(*arguments, **keywords)
 
     def _stored_at(self, place: Place) -> str | None:
         """Where what the script writes at `place` belongs, unless that is the very local path."""

@@ -148,6 +148,7 @@ class Training:
 
     def _load_best(self, original: Callable[[], None]) -> None:
         trainer = self._trainer
+        self.run.drain()
         url = self._best or self._saver.access.locate(trainer.state.best_model_checkpoint)
         weights = fetched(self._saver, self._ranks, url, lambda name: not name.startswith("optimizer"))
         with weights as self._local, shadowed(trainer.state, best_model_checkpoint=str(self._local)):

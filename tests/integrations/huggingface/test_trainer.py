@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import threading
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,10 +13,12 @@ import transformers
 from safetensors.torch import load_file
 
 from lightning_async_ckpt.cli.main import main
+from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.errors import CheckpointError, CorruptCheckpointError, SettingsError
 from lightning_async_ckpt.huggingface import attach
+from lightning_async_ckpt.integrations.huggingface.folders import NumberedFolders
 from tests.integrations.huggingface.jobs import VOCABULARY, Steps, collate, language_model, make_trainer, weights
-from tests.support import assert_same, eventually, new_process, part_of
+from tests.support import assert_same, new_process, part_of
 
 pytestmark = pytest.mark.slow
 
@@ -77,18 +78,16 @@ def test_training_goes_on_during_an_upload_and_nothing_is_rotated_before_its_com
     assert [key for key in s3.keys() if key.endswith("trainer_state.json")] == ["checkpoint-6/trainer_state.json"]
 
 
-def test_an_older_checkpoint_that_commits_last_does_not_rotate_the_newer_one_away(s3):
-    gate = s3.proxy.hold(part_of("checkpoint-2/optimizer.pt"))
-
-    def open_once_overtaken():
-        with suppress(AssertionError):
-            eventually(lambda: "checkpoint-4/trainer_state.json" in s3.keys(), 20)
-        gate.open()
-
-    (opener := threading.Thread(target=open_once_overtaken)).start()
-    trained(saving(max_steps=4, save_total_limit=1), s3.url, continuous=True, storage_options=s3.options)
-    opener.join()
-    assert [key for key in s3.keys("checkpoint-") if key.endswith("state.json")] == ["checkpoint-4/trainer_state.json"]
+def test_rotation_follows_the_order_of_the_saves_and_spares_the_last_best_one_that_is_stored():
+    removed = []
+    folders = NumberedFolders(SimpleNamespace(remove=removed.append), "/run", "checkpoint-", "")
+    tickets = {step: Ticket(step, "save", folders.url(step)) for step in (2, 4, 6, 8)}
+    for step, best in ((2, 2), (4, 2), (6, 6), (8, 6)):
+        folders.follow(tickets[step], 1, folders.url(best))
+    for step, state in ((2, "committed"), (8, "committed"), (6, "failed"), (4, "committed")):
+        tickets[step].state = state
+        tickets[step].callbacks.pop()(tickets[step])
+    assert removed == ["/run/checkpoint-4"]
 
 
 def test_a_failed_save_ends_the_training_and_removes_nothing():
@@ -202,6 +201,25 @@ def test_a_set_up_that_is_not_served_is_refused_before_the_first_step(argument):
     with pytest.raises(SettingsError, match=argument):
         trained(trainer, continuous=True)
     assert steps.seen == []
+
+
+def test_a_subclass_with_a_loop_of_its_own_is_refused_a_continuous_run():
+    class OwnLoop(transformers.Trainer):
+        def train(self):
+            self.training_step(self.model, next(iter(self.get_train_dataloader())))
+
+    attach(trainer := make_trainer(kind=OwnLoop), continuous=True)
+    with pytest.raises(SettingsError, match="OwnLoop has a training loop of its own"):
+        trainer.train()
+
+
+def test_continuous_checkpoints_in_output_dir_are_never_pushed_to_the_hub():
+    attach(trainer := make_trainer(), continuous=True)
+    with pytest.raises(SettingsError, match="to the Hub"):
+        trainer.push_to_hub()
+    trainer.args.push_to_hub = True
+    with pytest.raises(SettingsError, match="to the Hub"):
+        trainer.train()
 
 
 def test_bad_arguments_name_their_cure():
