@@ -57,7 +57,7 @@ def _regroups(ddp: Any) -> bool:
 def _reduced(ddp: Any) -> tuple[list[Any], list[bool]]:
     """The parameters, and whether each has a sparse gradient."""
     build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
-    return build()  # type: ignore[no-any-return]
+    return build()
 
 
 def _order(ddp: Any) -> Order:

@@ -55,14 +55,14 @@ def python_fields(state: bytes) -> Any:
 @cache
 def _numpy_spare_address() -> int:
     probe, marked = np.random.RandomState(0), 0.123456789
-    probe.set_state((*probe.get_state()[:3], 1, marked))  # type: ignore[index]
+    probe.set_state(("MT19937", np.ones(WORDS, np.uint32), 0, 1, marked))
     memory = ctypes.string_at(id(probe), np.random.RandomState.__basicsize__)
     return id(_NUMPY) + memory.index(struct.pack("d", marked)) - 8
 
 
 def _get_numpy() -> bytes:
     """The key, the index, and the spare normal. Nothing if the script has put in another algorithm."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return b""
     spare = _SPARE_NORMAL.unpack(ctypes.string_at(_numpy_spare_address(), _SPARE_NORMAL.size))

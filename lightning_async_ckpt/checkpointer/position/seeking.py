@@ -110,7 +110,12 @@ class Seeker:
         changed = []
         for member, follower, each in zip(self._members, self._followers, self._passes, strict=True):
             loader = wrappers.torch_loader(member)
-            if each and loader is not None and (own := shares.count_on_new_ranks(loader, each)) is not None:
+            if (
+                follower
+                and each
+                and loader is not None
+                and (own := shares.count_on_new_ranks(loader, each)) is not None
+            ):
                 changed.append((len(loader), own, follower))
         if changed:
             ending = min if wrappers.combined_mode(self._batches.loaders) == "min_size" else max

@@ -38,7 +38,7 @@ def _turns(loader: Any) -> _Turns | None:
         return None
     sampler = loader.sampler if batches is None else batches.sampler
     size, drops = (None, False) if batches is None else (batches.batch_size, batches.drop_last)
-    if shard:
+    if shard and size:
         size //= shard.num_processes if shard.split_batches else 1
         return _Turns(sampler, None, shard.num_processes, shard.process_index, size, drops, drops)
     if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's
@@ -63,7 +63,7 @@ def describe(loader: Any) -> Record | None:
         order = "random" if base.generator is loader.generator else order
     if is_torchdatas(loader) and order != "sequential":  # whose draws are not logged
         return None
-    return {"order": order, "seed": turns.seed} | _progress(loader, turns, seen=0, count=0)
+    return {"order": order, "seed": turns.seed, "is_reshared": False} | _progress(loader, turns, seen=0, count=0)
 
 
 def _progress(loader: Any, turns: _Turns, seen: int, count: int) -> Record:
@@ -74,7 +74,7 @@ def _progress(loader: Any, turns: _Turns, seen: int, count: int) -> Record:
 
 class Rest(NamedTuple):
     indexes: Iterator[Any]  # for this rank's loader
-    count: int
+    batches_done: int
     share: Record
 
 
@@ -90,7 +90,7 @@ def _plan(loader: Any, record: Record) -> tuple[_Turns, int, int] | None:
     None if the ranks have not changed in this epoch, or if the earlier ranks' order cannot be drawn again.
     """
     share, count = record.get("share"), record["count"]
-    if not (share and (turns := _turns(loader))) or (turns.ranks == share["ranks"] and not share["seen"]):
+    if not (share and (turns := _turns(loader))) or (turns.ranks == share["ranks"] and not share["is_reshared"]):
         return None
     if (base := _base(loader, turns, share)) is None:
         return None
@@ -114,9 +114,10 @@ def rest_of_epoch(loader: Any, record: Record, draws: DrawLog) -> Rest | None:
     (turns, seen, count), share = plan, record["share"]
     order = draws.repeat_first_draws(lambda: list(_base(loader, turns, share)))
     if share["seed"] is not None:
-        order = [order[at] for at in DistributedSampler(order, 1, 0, seed=share["seed"])]  # type: ignore[arg-type]
+        shuffled: Any = DistributedSampler(order, 1, 0, seed=share["seed"])  # type: ignore[arg-type]
+        order = [order[at] for at in shuffled]
     total = _divide(len(order[seen:]), turns.ranks, turns.drops_samples) * turns.ranks
     own: Any = list(islice(chain(order[seen:], cycle(order)), turns.rank, total, turns.ranks))
     if turns.batch_size:
         own = BatchSampler(own, turns.batch_size, turns.drops_batch)
-    return Rest(iter(own), count, share | _progress(loader, turns, seen, count))
+    return Rest(iter(own), count, share | {"is_reshared": True} | _progress(loader, turns, seen, count))

@@ -133,7 +133,7 @@ def set_indexes(iterator: Any, indexes: Iterator[Any]) -> None:
 
 def wrap_fetch(iterator: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
     """Without workers: `wrapper(load)` stands in for loading and collating a batch."""
-    fetcher = weakref.proxy(iterator._dataset_fetcher)
+    fetcher: Any = weakref.proxy(iterator._dataset_fetcher)
     fetch = type(iterator._dataset_fetcher).fetch
     fetcher.fetch = lambda indexes: wrapper(partial(fetch, fetcher, indexes))
 

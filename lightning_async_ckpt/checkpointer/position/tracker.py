@@ -145,7 +145,7 @@ def for_other_ranks(record: Record, growth: float = 1.0) -> Record:
 
     `growth` is the number of the earlier ranks over that of the new ones, by which a rank's share of a stream grows.
     """
-    own = {"seed": None, "workers": None, "fetches": {}, "is_stateful": False}
-    passes = [each and each | own for each in record.get("passes", ())]
-    dropped = {"loaders": None, "prefetched": [], "others": [], "buckets": []}
+    own: Record = {"seed": None, "workers": None, "fetches": {}, "is_stateful": False}
+    passes = [each and each | own for each in record.get("passes", ()) if record["batches"] is not None]
+    dropped: Record = {"loaders": None, "prefetched": [], "others": [], "buckets": []}
     return record | dropped | {"random": randomness.capture(), "passes": passes, "growth": growth, "draws": None}

@@ -113,6 +113,15 @@ def test_an_epoch_that_had_come_to_its_last_batch_gives_no_more():
     assert samples(jobs[1:]) == [] and [rank.count for rank in jobs[1]] == [16] * 2
 
 
+def test_the_next_epoch_is_whole_when_the_ranks_change_between_two():
+    [record] = torch.load(io.BytesIO(Job(lambda: LOADERS["workers"](2, 0)).run(2, stop=(0, None))))
+    job = [Job(lambda rank=rank: LOADERS["workers"](3, rank)) for rank in range(3)]
+    for rank in job:
+        rank.step = rank.seen.append
+        rank.run(2, checkpoint=stock_bytes([for_other_ranks(record, 2 / 3)]))
+    assert set(samples([job])) == set(DATA) and len(samples([job])) == 63
+
+
 class Strided:
     """A share of the script's own making, with no length."""
 
