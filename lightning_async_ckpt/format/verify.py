@@ -1,15 +1,21 @@
 """Check whole files against their checksums."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
-from ..errors import CorruptCheckpointError
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from .._util.units import MIB
+from ..errors import CheckpointError, CorruptCheckpointError
 from ..storage.base import Reader, Store
+from ..storage.parts import combine_crcs
 from .directory import is_legacy_pickle, read_directory
 from .manifest import StoredFile
 from .ranges import read_checked, read_records
 
 Progress = Callable[[int], object]
+_SHARE = 64 * MIB  # of a local file, for one thread
 
 
 def verify_archive(store: Store, url: str, concurrency: int, on_progress: Progress = lambda size: None) -> bool:
@@ -31,6 +37,35 @@ def verify_bytes(
     with closing(store.open(url)) as reader:
         for piece in checked_pieces(reader, expected, concurrency):
             on_progress(len(piece))
+
+
+def verify_local(store: Store, url: str, expected: StoredFile, concurrency: int) -> None:
+    """`verify_bytes` for a file on this machine. Its bytes pass through a buffer that stays in the CPU's cache."""
+
+    def sum_share(start: int) -> tuple[int, int]:
+        buffer, crc, end = memoryview(bytearray(MIB // 4)), 0, min(start + _SHARE, reader.size)
+        for offset in range(start, end, len(buffer)):
+            reader.read_into(offset, [piece := buffer[: end - offset]])
+            crc = crc32(piece, crc)
+        return crc, end - start
+
+    with closing(store.open(url)) as reader, ThreadPoolExecutor(concurrency) as pool:
+        if StoredFile(reader.size, combine_crcs(pool.map(sum_share, range(0, reader.size, _SHARE)))) != expected:
+            raise CorruptCheckpointError(f"{url} is corrupt: it does not match its recorded checksum.")
+
+
+def has_sound_frame(store: Store, url: str, expected: StoredFile) -> bool:
+    """Whether an archive matches its checksum if its records match theirs, which a load checks. It reads no record."""
+    with suppress(CheckpointError), closing(store.open(url)) as reader:
+        crc = position = 0
+        for record in read_directory(reader).records.values():
+            offset = record.locate(reader)
+            if record.crc is None:
+                return False
+            crc = crc32_combine(crc32(reader.read(position, offset - position), crc), record.crc, record.size)
+            position = offset + record.size
+        return StoredFile(reader.size, crc32(reader.read(position, reader.size - position), crc)) == expected
+    return False
 
 
 def checked_pieces(reader: Reader, expected: StoredFile, concurrency: int) -> Iterator[bytes]:

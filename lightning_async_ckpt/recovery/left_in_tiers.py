@@ -30,6 +30,7 @@ class Recovery:
         self._node, self._attempt = nodes[ranks.rank], ranks.gather(new_run_id())[0]
         self._saves: dict[str, TierSave] = {}
         self._to_upload: dict[str, TierSave] = {}
+        self._unverified: list[list[TierSave]] = []  # each folder's, if the newest is left for the load to check
         self.tickets: list[Ticket] = []  # of this rank's share of the catching up
 
     def survey(self, folder: str, outage: OutageError | None) -> Origin:
@@ -42,7 +43,7 @@ class Recovery:
             origin, verdicts = ranks.from_first(lambda: self._ask_store(folder, new))
             for save, verdict in zip(new, verdicts, strict=True):
                 save.verdict = verdict
-        self._verify_newest(new)
+        self._verify_newest(new, may_leave_to_load=outage is None)
         if outage is not None:
             origin = self._without_store(folder, saves, new, outage)
         for save in new:
@@ -101,18 +102,43 @@ class Recovery:
             log.warning("%s The run goes on from the tiers, and uploads when the store is back.", outage)
         return replace(runs.get(folder) or Origin(folder, "", False, ""), attempt=self._attempt, number=0, record="")
 
-    def _verify_newest(self, saves: list[TierSave]) -> None:
+    def _verify_newest(self, saves: list[TierSave], may_leave_to_load: bool = False) -> None:
         """A damaged part gives way to its copy, and a save without a sound one to the save before it."""
         while usable := [save for save in saves if save.is_usable]:
             newest = [save for save in usable if save.first.stamp.step == usable[-1].first.stamp.step]
             in_use = [held for save in newest for rank in save.parts for held in self._in_use(save, rank)]
             own = [held.entry for held in in_use if self._worker_for(held) == self._ranks.rank]
-            found = self._ranks.gather(self._ranks.together(partial(_discard_damaged, own)))
+            is_left = may_leave_to_load and all(map(self._load_checks, newest))
+            found = self._ranks.gather(self._ranks.together(partial(_discard_damaged, own, is_left)))
             damaged = {(self._nodes[rank], folder) for rank, folders in enumerate(found) for folder in folders}
             if not damaged:
+                self._unverified += [saves] if is_left else []
                 return
             for copies in (copies for save in newest for copies in save.parts.values()):
                 copies[:] = [held for held in copies if (held.node, held.entry.folder) not in damaged]
+
+    def _load_checks(self, save: TierSave) -> bool:
+        """Whether a resume reads every copy in use to its end, and changes nothing in the job if that fails."""
+        is_everywhere = {held.node for held in save.copies} >= set(self._nodes)
+        return save.first.is_rolling and not save.first.shard and is_everywhere
+
+    def drop_damaged(self) -> bool:
+        """On every rank: verify what `survey` has left for a load to check. Returns whether the view has changed."""
+        has_changed = False
+        while self._unverified:
+            saves = self._unverified.pop()
+            counts = [len(save.copies) for save in saves]
+            self._verify_newest(saves)
+            for save, count in zip(saves, counts, strict=True):
+                if len(save.copies) < count:
+                    has_changed = True
+                    self._to_upload.pop(save.first.stamp.save_id, None)
+                    self._act_on(save)
+        if has_changed:
+            self._saver.view.files.clear()
+            for save in filter(lambda save: save.is_usable, self._saves.values()):
+                self._saver.view.add(save, self._open)
+        return has_changed
 
     def _in_use(self, save: TierSave, rank: int) -> list[Held]:
         """The copies of a part that some rank will read: the first, and one on the node that needs it most."""
@@ -170,7 +196,7 @@ class Recovery:
     def catch_up(self) -> list[str]:
         """On every rank, once nothing more is loaded. It starts the uploads, and returns their URLs."""
         saves = sorted(self._to_upload.values(), key=lambda save: save.first.stamp.order)
-        self._saver.view, self._to_upload = TierView(), {}
+        self._saver.view, self._to_upload, self._unverified = TierView(), {}, []
         for save in saves:
             # Under a new id, nothing that the earlier attempt has left or still does can touch this commit.
             commit_id = None if save.missing else f"{self._attempt}-{list(self._saves).index(save.first.stamp.save_id)}"
@@ -187,11 +213,12 @@ def recover_alone(saver: Saver, folder: str) -> None:
         Recovery(saver, Ranks(), saver.tier, [0], None).upload_own_parts(folder)
 
 
-def _discard_damaged(entries: list[Spilled]) -> list[str]:
+def _discard_damaged(entries: list[Spilled], only_frames: bool) -> list[str]:
     damaged = []
     for entry in entries:
         try:
-            entry.verify()
+            if not (only_frames and entry.has_sound_frames()):
+                entry.verify()
         except CheckpointError as error:
             log.warning("A snapshot in the tier is damaged, and is dropped: %s", error)
             entry.discard()

@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import CheckpointError
 from ..format.manifest import Shard, StoredFile
 from ..format.stamp import Stamp
-from ..format.verify import verify_bytes
+from ..format.verify import has_sound_frame, verify_local
 from ..storage import urls
 from ..storage.local import LocalStore
 
@@ -103,7 +103,11 @@ class Spilled:
     def verify(self) -> None:
         """Raises CheckpointError."""
         for name, expected in self.files.items():
-            verify_bytes(LocalStore(), self.path(name), expected, concurrency=4)
+            verify_local(LocalStore(), self.path(name), expected, concurrency=4)
+
+    def has_sound_frames(self) -> bool:
+        """Whether all is well but for the bytes that a load checks."""
+        return all(has_sound_frame(LocalStore(), self.path(name), expected) for name, expected in self.files.items())
 
     def is_uploaded(self) -> bool:
         return os.path.exists(os.path.join(self.folder, _UPLOADED))

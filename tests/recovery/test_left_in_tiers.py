@@ -7,10 +7,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from harness.proxy import RESET
-from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, ContinuousCheckpoint
+from lightning_async_ckpt import AsyncS3CheckpointIO, Checkpointer, CheckpointError, ContinuousCheckpoint
 from lightning_async_ckpt.cli.main import main
 from tests.faults.recovery import entries, newest_whole_step
 from tests.integrations.lightning.test_continuous import fit
@@ -57,6 +58,52 @@ def test_a_restart_trains_on_from_the_tier_while_the_store_catches_up(s3, caplog
     assert resumed.steps == unbroken.steps[step:] and "only in the tiers" in caplog.text
     assert_same(resumed.state_dict(), unbroken.state_dict())
     assert {s3.load(key)["global_step"] for key in checkpoints(s3)} == {step, 7 * epochs}
+
+
+def plain_state():
+    return {"weights": torch.zeros(1 << 20)}
+
+
+def leave_snapshots(*for_store):
+    """One for each step, from 1. The weights hold the step. Returns the file of the newest."""
+    state = plain_state()
+    with pytest.raises(ZeroDivisionError), Checkpointer("run", state, spill_dir="tier") as run:
+        run.restore()
+        for step, is_stored in enumerate(for_store, 1):
+            state["weights"].fill_(step)
+            run.batches = step
+            run.save_step(step, for_store=is_stored)
+            run.wait()
+        raise ZeroDivisionError
+    return max(entries("tier"), key=lambda found: found[1]["step"])[0] / "files" / "checkpoint"
+
+
+def resumed_step():
+    state = plain_state()
+    with Checkpointer("run", state, spill_dir="tier") as run:
+        step = run.restore()
+    assert state["weights"].eq(step).all()
+    return step
+
+
+def test_a_restore_from_the_tier_reads_the_tensors_once(monkeypatch):
+    size, sizes = leave_snapshots(False).stat().st_size, []
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: sizes.append(count := preadv(*arguments)) or count)
+    assert resumed_step() == 1 and size < sum(sizes) < 1.5 * size
+
+
+@pytest.mark.parametrize(
+    ("for_store", "offset", "step"),
+    [([True, False], 9999, 1), ([True, False], 5, 1), ([True], 9999, 1), ([False], 9999, 0)],
+    ids=["a tensor", "a header", "the store has it", "there is no other"],
+)
+def test_a_damaged_snapshot_gives_way_to_the_next_best(caplog, for_store, offset, step):
+    file = leave_snapshots(*for_store)
+    data = bytearray(file.read_bytes())
+    data[offset] ^= 1
+    file.write_bytes(data)
+    assert resumed_step() == step and caplog.text.count("in the tier is damaged") == 1 and not file.exists()
 
 
 def test_a_crashed_job_waits_no_longer_than_grace_for_what_its_tier_has(s3, caplog):

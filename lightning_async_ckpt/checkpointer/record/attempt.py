@@ -44,6 +44,10 @@ def _start_of(line: Line, folder: str) -> list[str]:
     return [start.place if "/" in start.place else urls.join(folder, start.place)] if start else []
 
 
+class _TiersChangedError(Exception):
+    """A damaged snapshot has been dropped. There may be a copy of it, on a peer or in the store."""
+
+
 class Attempt:
     """Make it on every rank, and call its methods on every rank unless they say otherwise."""
 
@@ -87,6 +91,16 @@ class Attempt:
     def resume(self, load: Callable[[Any], T], start: Place | None, otherwise: Iterable[str]) -> T | None:
         """Load the run's newest good checkpoint, or else the one at which its line begins, or one of `otherwise`."""
         self._look(start)
+        # A load checks a snapshot in the tier as it reads it. Only if it fails are the tiers searched for the damage.
+        if not self._candidates() and self._run.verify_tiers():
+            self._look(start)
+        try:
+            return self._resume(load, start, otherwise)
+        except _TiersChangedError:
+            self._resumed = {}
+        return self.resume(load, start, otherwise)
+
+    def _resume(self, load: Callable[[Any], T], start: Place | None, otherwise: Iterable[str]) -> T | None:
         run, folder, line, own = self._run, self.folder, self._line, self._candidates()
         if not own and line.record.start:
             (url,) = _start_of(line, folder)
@@ -151,6 +165,8 @@ class Attempt:
             if saved and not saved.attempt and has_nan(self._subject.modules(), self._run.ranks):
                 raise CorruptCheckpointError(f"{url} is not finite: a trained parameter holds NaN.")
         except CorruptCheckpointError:
+            if self._run.verify_tiers():
+                raise _TiersChangedError from None
             if saved:
                 self._line.reject(saved)
             raise

@@ -76,6 +76,10 @@ class TrainingRun:
             self.tiers.survey(folder, outage)
         self._prepared.append(folder)
 
+    def verify_tiers(self) -> bool:
+        """On every rank, before a load that cannot fall back. Returns whether a damaged snapshot has been dropped."""
+        return bool(self.tiers and self.tiers.recovery.drop_damaged())
+
     def catch_up(self) -> None:
         """Once nothing more is loaded: start uploading what the tiers have and the store has not."""
         for url in self.tiers.recovery.catch_up() if self.tiers else ():

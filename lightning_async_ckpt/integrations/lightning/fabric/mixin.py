@@ -131,6 +131,7 @@ class FabricMixin(Mixin):
     def _load(self, stock: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
         run = self._run()
         run.drain()  # only rank 0 knows what is still uploading
+        run.verify_tiers()
         if (copy := self._copy_of(path)) and run.ranks.any(not os.path.exists(path)):
             log.info("%s", redact(f"{path} is missing, so it is loaded from {copy}."))
             path = copy

@@ -60,6 +60,8 @@ class ResumeMixin(Mixin):
 
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *arguments: Any, **keywords: Any) -> None:
         io, trainer = plugin_of(self.trainer), self.trainer
+        if io and io.fit and checkpoint_path and not io.checkpointer:
+            io.fit.verify_tiers()
         if io and (isinstance(checkpoint_path, Search) or io.checkpointer):
             self._restore_first_whole(io, checkpoint_path, *arguments, **keywords)
         else:
