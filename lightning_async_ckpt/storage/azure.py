@@ -4,13 +4,14 @@ import inspect
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
 
 import requests
 from azure.core import MatchConditions
 from azure.core.exceptions import AzureError, ClientAuthenticationError, HttpResponseError
 from azure.core.pipeline.transport import RequestsTransport
-from azure.storage.blob import BlobBlock, BlobPrefix, BlobServiceClient
+from azure.storage.blob import BlobBlock, BlobPrefix, BlobServiceClient, generate_blob_sas
 from fsspec.asyn import sync
 from requests.adapters import HTTPAdapter
 
@@ -26,8 +27,8 @@ from ..errors import (
     UploadLostError,
 )
 from . import urls
-from .base import Entry, Pace, Part, Reader, Upload
-from .bodies import Body, md5_text
+from .base import Entry, Pace, Part, Reader, StoredRange, Upload
+from .bodies import Body, md5, md5_text
 from .buckets import CONNECTIONS, TIMEOUTS, BucketStore, bucket_url, no_bucket, prefix_of, refusal, scatter, split
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ _CURE = (
     "Storage Blob Data Contributor."
 )
 _LARGEST_READ = 4 * MIB  # the client buffers each reply
+_SCOPE = "https://storage.azure.com/.default"
 
 
 class _BlockingCredential:
@@ -59,6 +61,8 @@ def _is_folder(blob: Any) -> bool:
 
 
 class AzureStore(BucketStore):
+    can_copy = True
+
     def __init__(self, filesystem: Any) -> None:
         self._filesystem, options = filesystem, filesystem.storage_options  # collecting it would close its credential
         session, self._accepted = requests.Session(), set[str]()
@@ -82,6 +86,19 @@ class AzureStore(BucketStore):
         if not split(url)[1]:
             raise NotFoundError(f"Checkpoint file not found: {url} is a container.")
         return self._container(url).get_blob_client(split(url)[1])
+
+    def as_source(self, url: str) -> dict[str, str]:
+        """The server reads the source of a copy as any client would, so it needs a credential for that too."""
+        blob = self.blob(url)
+        address, credential = blob.url, blob.credential  # a SAS that was given as text is in the address
+        if hasattr(credential, "get_token"):
+            return {"source_url": address, "source_authorization": f"Bearer {credential.get_token(_SCOPE).token}"}
+        signature = getattr(credential, "signature", "").lstrip("?")
+        if key := getattr(credential, "account_key", None):
+            expiry = datetime.now(timezone.utc) + timedelta(minutes=30)  # clocks may differ by 15
+            names = credential.account_name, blob.container_name, blob.blob_name
+            signature = generate_blob_sas(*names, account_key=key, permission="r", expiry=expiry)
+        return {"source_url": f"{address.partition('?')[0]}?{signature}" if signature else address}
 
     def call(self, action: str, url: str, request: Callable[[], T]) -> T:
         def send() -> T:
@@ -199,6 +216,23 @@ class _BlockUpload(Upload):
         self._store.call("write", self._url, stage)
         self._numbers.add(part.number)
 
-    def commit(self) -> None:
+    def copy(self, part: Part, source: StoredRange) -> bool:
+        if not part.views:
+            return False
+        expected, span = md5(part.views), {"source_offset": source.offset, "source_length": part.size}
+
+        def stage() -> bool:
+            # The server compares the MD5, so it does not matter what has become of the source.
+            with suppress(HttpResponseError):
+                request = self._store.as_source(source.url) | span
+                reply = self._blob.stage_block_from_url(self._id(part.number), source_content_md5=expected, **request)
+                return bool(reply.get("content_md5") == expected)
+            return False
+
+        if is_copied := self._store.call("copy into", self._url, stage):
+            self._numbers.add(part.number)
+        return is_copied
+
+    def commit(self) -> str:
         blocks = [BlobBlock(self._id(number)) for number in sorted(self._numbers)]
-        self._store.call("commit", self._url, lambda: self._blob.commit_block_list(blocks))
+        return str(self._store.call("commit", self._url, lambda: self._blob.commit_block_list(blocks))["etag"])

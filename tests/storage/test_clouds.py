@@ -12,8 +12,10 @@ from contextlib import closing
 import fsspec
 import pytest
 import torch
+from azure.storage.blob import generate_container_sas
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from harness.emulators import ACCOUNT, KEY
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Proxy, Reply
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, Saver, Settings
 from lightning_async_ckpt.cli.main import main
@@ -129,6 +131,41 @@ def test_sharded_saves_commit_and_the_commands_work(cloud, monkeypatch, capsys):
     assert [found.url for found in garbage.find(store, cloud.url, 60, store.stat(litter).modified + 61)] == [litter]
     store.put(f"{cloud.url}/{shards[0]}", bytes(store.stat(f"{cloud.url}/{shards[0]}").size))
     assert main(["verify", f"{cloud.url}/run"]) == 1 and main(["ls", f"{cloud.url}/nothing"]) == 2
+
+
+def with_sas(cloud):
+    """A container's. Azurite cannot copy a block with an account's."""
+    rights = {"account_key": KEY, "permission": "rwdl", "expiry": "2100-01-01T00:00:00Z"}
+    signature = generate_container_sas(ACCOUNT, cloud.url.removeprefix("az://"), **rights)
+    return {"connection_string": f"BlobEndpoint={cloud.front.endpoint}/{ACCOUNT};SharedAccessSignature={signature}"}
+
+
+def refuse_copies(cloud):
+    cloud.proxy.spoil(lambda request: "blockid" in request.query and not request.size, Reply(403, "AccessDenied"))
+
+
+BETWEEN_SAVES = {
+    "key": lambda cloud: None,
+    "sas": lambda cloud: None,
+    "gone": lambda cloud: cloud.server.filesystem.rm_file(f"{cloud.url}/a.ckpt"),
+    "replaced": lambda cloud: cloud.server.filesystem.pipe_file(f"{cloud.url}/a.ckpt", bytes(12 << 20)),
+    "refused": refuse_copies,
+}
+
+
+@pytest.mark.parametrize("case", BETWEEN_SAVES)
+@pytest.mark.parametrize("cloud", ["az"], indirect=True)
+def test_azure_copies_unchanged_parts_where_it_can(cloud, case):
+    value = {"frozen": torch.rand(11 << 18), "step": 1}
+    options = with_sas(cloud) if case == "sas" else cloud.front.options
+    with Saver(Settings.read(storage_options=options)) as saver:
+        saver.save(value, f"{cloud.url}/a.ckpt").wait()
+        BETWEEN_SAVES[case](cloud)
+        cloud.proxy.requests.clear()
+        saver.save(value | {"step": 2}, f"{cloud.url}/b.ckpt")
+        saver.remove(f"{cloud.url}/a.ckpt")
+    assert_same(cloud.load("b.ckpt"), value | {"step": 2})
+    assert sum(request.size for request in cloud.proxy.requests) >> 20 == (1 if case in ("key", "sas") else 11)
 
 
 def test_wrong_settings_are_named_at_the_start(cloud):
