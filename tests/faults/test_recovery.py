@@ -1,6 +1,7 @@
 """Real jobs whose ranks each have a tier of their own."""
 
 import os
+import shutil
 import time
 from contextlib import ExitStack
 
@@ -33,6 +34,33 @@ def test_a_save_that_has_lost_a_part_is_dropped_at_once_with_one_line(minio):
         assert trial.job.wait() == 0 and trial.job.batches()[0] == 0
         lines = [line for line in trial.job.output().splitlines() if "no tier has the part of rank 1" in line]
         assert lines and len(lines) == len(set(lines)) and not any(any(entries(tier)) for tier in trial.tiers)
+
+
+def test_damage_that_only_the_load_finds_gives_way_to_the_peers_copy(minio):
+    with ExitStack() as stack:
+        trial = Trial(3, minio, stack)  # DDP
+        trial.upload_interval = 1000
+
+        def steps_in(tier):
+            return {fields["step"] for _, fields in entries(tier)}
+
+        def await_a_copy(count):
+            Trial.await_batches(trial, count)
+            eventually(lambda: steps_in(trial.tiers[1]))
+
+        def damage(tier):
+            newest = max(steps_in(trial.tiers[0]) & steps_in(trial.tiers[1]))
+            for folder, fields in [found for each in trial.tiers for found in entries(each)]:
+                if fields["step"] != newest:
+                    shutil.rmtree(folder)
+                elif str(folder.parent) == tier:
+                    data = bytearray((path := folder / "files" / "checkpoint").read_bytes())
+                    data[64] ^= 1  # the first byte of the first tensor
+                    path.write_bytes(data)
+
+        trial.await_batches, trial.damage = await_a_copy, damage
+        trial.run()
+        assert trial.job.batches()[0] > 0 and "in the tier is damaged" in trial.job.output()
 
 
 def with_a_stuck_keeper(tiers, *arguments):
