@@ -18,7 +18,8 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from harness import forks
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
-from lightning_async_ckpt.checkpointer.policies.budget import Policy, Schedule
+from lightning_async_ckpt.checkpointer.policies.budget import Budget
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.cli.bench.peers import MAKERS
 from lightning_async_ckpt.distributed.ranks import Ranks
 
@@ -46,7 +47,7 @@ class Budgeted(Callback):
 
     def on_train_start(self, trainer, module):
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_has_notice", True))
-        fresh = Schedule(Policy(self._budget, upload_interval=0), 0.0), 0.0
+        fresh = Budget(Policy(self._budget, upload_interval=0), 0.0), 0.0
         self._schedule, self._clock = pickle.loads(Path("clock").read_bytes()) if Path("clock").exists() else fresh
         self._mark = time.monotonic()
 

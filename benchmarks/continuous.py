@@ -20,7 +20,7 @@ from harness import free_port
 from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt._util.units import parse_size
-from lightning_async_ckpt.checkpointer.policies.budget import Schedule
+from lightning_async_ckpt.checkpointer.policies.budget import Budget
 from lightning_async_ckpt.checkpointer.record.goodness import Goodness
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model
@@ -74,7 +74,7 @@ def finite_check(arguments):
     meter = Meter(len(turns), ask_for_save, lambda: bool(due or io.saver.pending()), note_end)
     with (
         store() as (url, _),
-        mock.patch.object(Schedule, "is_due", lambda *_: bool(due)),
+        mock.patch.object(Budget, "is_due", lambda *_: bool(due)),
         mock.patch.object(Goodness, "tensors", lambda self: [] if due and due.pop() == kinds[1] else trained(self)),
     ):
         callbacks = [ContinuousCheckpoint(url, upload_interval=0), meter]

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any, Literal, Optional, TypedDict
 
 from ._util.text import unquoted
@@ -194,8 +195,13 @@ def read_allow_changes() -> bool:
 
 def check_variable_names() -> None:
     """Reject a variable that is plainly meant for this package but is none of its names."""
+    _check_names(frozenset(os.environ))
+
+
+@lru_cache(maxsize=1)  # comparing a large environment takes tens of milliseconds
+def _check_names(names: frozenset[str]) -> None:
     known = [VARIABLE, CONTINUOUS, ALLOW_CHANGES, *(f"{VARIABLE}_{name.upper()}" for name in _PARSERS)]
-    for name in os.environ.keys() - known:
+    for name in names.difference(known):
         if name.upper().startswith(VARIABLE) or difflib.get_close_matches(name.upper(), known, cutoff=0.85):
             raise SettingsError(f"There is no variable {name}. {_suggest(name.upper(), known)}")
 

@@ -173,8 +173,8 @@ class Job:
         for rank in range(ranks or 1):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "GROUP_RANK": 0, "MASTER_PORT": port}
             place = {name: str(value) for name, value in place.items()} if ranks else {}
-            self._logs.append(Path(f"job{port}-{rank}.log").absolute())
             argv, cwd = [str(PROGRAMS / program), json.dumps(config)], cwds[rank] if cwds else Path.cwd()
+            self._logs.append(Path(cwd, f"job{port}-{rank}.log").absolute())
             with warm.python(server):
                 self.processes.append(forks.Script(argv, cwd, os.environ | place | (env or {}), self._logs[-1]))
         self.pid = self.processes[0].pid

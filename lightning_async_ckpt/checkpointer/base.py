@@ -26,8 +26,6 @@ from .subject import Extras, Subject
 
 T = TypeVar("T")
 
-_LONG_VALIDATION_SECONDS = 5.0
-
 
 class BaseCheckpointer:
     """Resumes a run, saves it as the policy says, and stops it on a notice. An adapter calls it on every rank:
@@ -56,7 +54,6 @@ class BaseCheckpointer:
         self._subject, self._policy, self._has_budget = subject, policy, has_budget
         self.intervals, self._budget = intervals or Intervals(), Budget(policy, 0.0)
         self.attempt = Attempt(run, subject, series, policy)
-        self.validation_seconds: float | None = None  # from an adapter that cannot stop inside a validation
         self._agreed = Vote.NONE
         self._has_begun = self._has_unsaved_work = self._has_said_outlook = False
         self._call_seconds = self._said_interval = self._saved_at = self._stepped_at = 0.0
@@ -100,7 +97,7 @@ class BaseCheckpointer:
             return "A restart goes on from the run's newest good checkpoint."
         return self._snapshots.outlook()
 
-    def after_batch(self, step: int, is_between_steps: bool = True, validation_follows: bool = False) -> None:
+    def after_batch(self, step: int, is_between_steps: bool = True) -> None:
         """`step` counts the optimizer's steps. On a notice it commits this one, and exits."""
         now, snapshots, self._has_unsaved_work = time.monotonic(), self._snapshots, True
         self._budget.note_step(now - self._stepped_at, is_uploading=snapshots.is_working)
@@ -114,7 +111,7 @@ class BaseCheckpointer:
             self._leave()
         snapshots.retire(agreed)
         if is_between_steps:
-            self._save_if_due(step, agreed, validation_follows)
+            self._save_if_due(step, agreed)
         self._stepped_at = now = time.monotonic()
         self._votes.cast(self._vote(now))
 
@@ -124,20 +121,17 @@ class BaseCheckpointer:
             vote |= Vote.DUE
         if self.run.ranks.rank == 0 and self._budget.is_upload_due(now):
             vote |= Vote.UPLOAD_DUE
-        if (self.validation_seconds or 0) > _LONG_VALIDATION_SECONDS:
-            vote |= Vote.LONG_VALIDATION
         return vote
 
-    def _save_if_due(self, step: int, agreed: Vote, validation_follows: bool) -> None:
+    def _save_if_due(self, step: int, agreed: Vote) -> None:
         intervals, ranks = self.intervals, self.run.ranks
         if intervals.seconds is not None:  # clocks differ
             intervals.is_due |= ranks.any(ranks.rank == 0 and intervals.has_elapsed(time.monotonic()))
-        is_paid_for = agreed & Vote.DUE or (validation_follows and agreed & Vote.LONG_VALIDATION)
         if self.notice.has_new_warning(ranks):
             self._save_on_warning(step)
         elif intervals.is_due:
             self.save_step(step)
-        elif self._has_budget and is_paid_for and not agreed & Vote.BUSY:
+        elif self._has_budget and agreed & Vote.DUE and not agreed & Vote.BUSY:
             self._snapshots.drop_incomplete(agreed)
             is_upload_wanted = agreed & Vote.UPLOAD_DUE and not agreed & Vote.UPLOADING
             self.save_step(step, for_store=bool(is_upload_wanted or not self._snapshots.tiers))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from enum import IntFlag
+from enum import IntFlag, auto
 from typing import Any
 
 import torch
@@ -19,17 +19,16 @@ _CONNECT_SECONDS = 30.0
 
 class Vote(IntFlag):
     NONE = 0
-    STOP = 1
-    REQUEUE = 2
-    DUE = 4
-    BUSY = 8
-    LONG_VALIDATION = 16
-    UPLOAD_DUE = 32
-    UPLOADING = 64
-    NOT_IN_TIER = 128  # the last snapshot
-    NOT_IN_STORE = 256  # the last one that was meant for it
-    VALIDATING = 512
-    IN_LOADER = 1024  # of that validation
+    STOP = auto()
+    REQUEUE = auto()
+    DUE = auto()
+    BUSY = auto()
+    UPLOAD_DUE = auto()
+    UPLOADING = auto()
+    NOT_IN_TIER = auto()  # the last snapshot
+    NOT_IN_STORE = auto()  # the last one that was meant for it
+    VALIDATING = auto()
+    IN_LOADER = auto()  # of that validation
 
 
 class Votes:

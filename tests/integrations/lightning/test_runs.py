@@ -17,7 +17,7 @@ from lightning.pytorch.tuner import Tuner
 from harness import forks
 from harness.proxy import RESET
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, ContinuousCheckpoint
-from lightning_async_ckpt.checkpointer.policies.budget import Schedule
+from lightning_async_ckpt.checkpointer.policies.budget import Budget
 from lightning_async_ckpt.cli.main import main
 from lightning_async_ckpt.errors import OvertakenError
 from tests.integrations.lightning.test_continuous import files, fit
@@ -44,7 +44,7 @@ def first_step(model):
 @pytest.fixture
 def every_step(monkeypatch):
     """Gives the callbacks with which each step is committed before the next begins."""
-    monkeypatch.setattr(Schedule, "interval", 0.0)
+    monkeypatch.setattr(Budget, "interval", 0.0)
     return lambda io: (
         ContinuousCheckpoint(io.saver.settings.url, upload_interval=0),
         Hook(on_train_batch_start=lambda _: io.wait()),
