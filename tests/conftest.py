@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 from contextlib import contextmanager
 
@@ -29,6 +30,8 @@ os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # DeepSpeed runs ninja
 warm.start_uploaders_warm()
 warm.TRAINING.modules += ["harness.preload_uploader", "pytest", "setuptools"]  # DeepSpeed imports the last
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it, for every job of the tests too
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
