@@ -43,4 +43,9 @@ def say_replay(count: int) -> None:
 
 def instances(kind: type[T]) -> list[T]:
     """For what a script has made without showing it to us. It walks the whole heap."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    is_frozen = gc.get_freeze_count() > 0  # which hides all that the script had made by then
+    gc.unfreeze()
+    found = [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+    if is_frozen:
+        gc.freeze()
+    return found

@@ -1,5 +1,6 @@
 """These fail when something moves that is read from another library's memory or private attributes."""
 
+import gc
 import os
 import random
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_async_ckpt.checkpointer.position import generators, worker_states
+from lightning_async_ckpt.checkpointer.position.records import instances
 from tests.checkpointer.position.scripts import Augmented, Job, collate, noise
 from tests.noisy import seed
 
@@ -35,3 +37,9 @@ def test_workers_take_the_task_that_is_slipped_to_them_and_leave_no_file(monkeyp
     job = Job(partial(DataLoader, Augmented(), collate_fn=collate, num_workers=2, persistent_workers=True))
     job.run(2)
     assert len(paths) == 2 and not any(map(os.path.exists, paths))
+
+
+def test_a_loader_is_found_after_the_script_has_frozen_its_heap():
+    loader = torch.utils.data.DataLoader([0])
+    gc.freeze()
+    assert any(found is loader for found in instances(type(loader))) and gc.get_freeze_count()
