@@ -146,7 +146,7 @@ def compare(seed):
     assert_same(actual, expected, "interrupted")
 
     files = sorted(str(path) for name in script.checkpoints for path in Path("ours", name).glob("*.ckpt"))
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 or set(script.callbacks) & {"swa", "ema", "pruning"}:  # which act in `on_train_end`
         assert_same(start(script, "ours", again := [], Interrupting(), saving), expected, "finished")
         assert again == []
     if files:

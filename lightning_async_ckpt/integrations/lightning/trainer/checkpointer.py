@@ -68,8 +68,7 @@ class TrainerCheckpointer(BaseCheckpointer):
 
     def begin(self, step: int) -> None:
         self._step = step
-        if not self._is_closed:
-            super().begin(step)
+        super().begin(step)
 
     def after_train_batch(self) -> None:
         trainer = self._trainer

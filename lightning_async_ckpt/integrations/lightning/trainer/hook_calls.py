@@ -25,7 +25,7 @@ def only_after(trainer: Any, hook: str, state_key: str) -> Iterator[None]:
     done = trainer.callbacks[: keys.index(state_key) + 1 if state_key in keys else None]
     if hook == "on_train_epoch_end":  # where the module comes before the checkpoints
         done.append(trainer.lightning_module)
-    with _replaced(done, hook, lambda _: lambda *_, **__: None), forgiving(trainer, hook):
+    with silenced(done, hook), forgiving(trainer, hook):
         yield
 
 
@@ -56,6 +56,10 @@ def forgiving(trainer: Any, *hooks: str) -> Iterator[None]:
         for hook in hooks:
             stack.enter_context(_replaced([each for each in owners if script_overrides(each, hook)], hook, forgive))
         yield
+
+
+def silenced(owners: Iterable[Any], hook: str) -> ExitStack:
+    return _replaced(owners, hook, lambda _: lambda *_, **__: None)
 
 
 def _replaced(owners: Iterable[Any], hook: str, replace: Callable[[Any], Any]) -> ExitStack:

@@ -38,9 +38,9 @@ class FitLoopMixin(Mixin):
         """Its last checkpoint is from before `on_train_end`, where averaged weights take the place of trained ones."""
         for checkpointer in checkpointers_of(self.trainer):
             checkpointer.train_nothing()
-        self.stock.on_run_start()
         progress.restore(with_data=False)
-        with hook_calls.forgiving(self.trainer, "on_train_end"):
+        bars = filter(None, [self.trainer.progress_bar_callback])  # which has not been opened
+        with hook_calls.silenced(bars, "on_train_end"), hook_calls.forgiving(self.trainer, "on_train_end"):
             self.stock.on_run_end()
 
     def setup_data(self) -> None:
