@@ -49,11 +49,23 @@ def compare(server, state, path):
     return *map(median, zip(*runs, strict=True)), peak
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=parse_size, default="256MiB")
-    logging.disable(logging.INFO)
-    state, rows = adamw_state(parser.parse_args().size), []
+def bytes_sent(size):
+    """Of a second checkpoint's weights, one layer in 24 has changed."""
+    weights, rows = adamw_state(3 * size)["weights"], []
+    for scheme in ("gs", "az"):
+        with emulator(scheme) as server, Proxy(server) as proxy:
+            url = f"{scheme}://{server.make_bucket()}"
+            with Saver(Settings.read(storage_options=server.through(proxy.server).options)) as saver:
+                saver.save(weights, f"{url}/first").wait()
+                change(weights[-1])
+                proxy.requests.clear()
+                ticket = saver.save(weights, f"{url}/second")
+            rows.append([scheme, f"{sum(request.size for request in proxy.requests) / ticket.size:.3f}"])
+    print_table(["Store", "Bytes sent for a second checkpoint, in files"], rows)
+
+
+def upload(size):
+    state, rows = adamw_state(size), []
     for scheme, link in ((scheme, link) for scheme in ("gs", "az") for link in LINKS):
         with ExitStack() as stack:
             torch.save(state, path := os.path.join(stack.enter_context(TemporaryDirectory()), "x.ckpt"))
@@ -67,6 +79,17 @@ def main():
             speeds = [f"{os.path.getsize(path) / each / MB:.0f} MB/s" for each in seconds]
         rows.append([scheme, link, *speeds, f"{memory / MIB:.0f} MiB"])
     print_table(["Store", "Link", "This package", "`put`", "Memory beyond the arena"], rows)
+
+
+def main():
+    parts = {part.__name__: part for part in (upload, bytes_sent)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=parse_size, default="256MiB")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    logging.disable(logging.INFO)
+    for name in arguments.only:
+        parts[name](arguments.size)
 
 
 if __name__ == "__main__":

@@ -90,8 +90,13 @@ def _alone(tier, url, size):
     fit(size, callbacks, [AsyncS3CheckpointIO(spill_dir=tier)], strategy="auto", num_nodes=1)
 
 
-def restore(arguments):
+def own_tier(arguments):
+    restore(arguments, from_peer=False)
+
+
+def restore(arguments, from_peer=True):
     size, source = arguments.size, torch.ones(arguments.size, dtype=torch.uint8)
+    header = ["From", "Restore", "Beside it", "Ratio"]
 
     def timed(target, place, repeats=REPEATS):
         for _ in range(repeats):
@@ -106,6 +111,10 @@ def restore(arguments):
         nodes.stop("process killed")
         copy = typical_seconds(source.clone)
         own = median(timed(_alone, url))
+        rows = [["its own tier", f"{own:.2f} s", f"{copy:.2f} s for one copy into fresh memory", f"{own / copy:.2f}"]]
+        if not from_peer:
+            print_table(header, rows)
+            return
         (file,) = Path(nodes.tiers[0]).glob("*.spill/files/checkpoint")
         io = AsyncS3CheckpointIO()
         io.save_checkpoint(torch.load(file, mmap=True), f"{url}/stock.ckpt")
@@ -114,9 +123,8 @@ def restore(arguments):
         nodes.await_note("step")
         nodes.stop("node lost", 0)
         peer, (stock,) = median(timed(_resume, url)), timed(_stock_resume, f"{url}/stock.ckpt", 1)
-    rows = [["its own tier", f"{own:.2f} s", f"{copy:.2f} s for one copy into fresh memory", f"{own / copy:.2f}"]]
     rows += [["a peer", f"{peer:.2f} s", f"{stock:.1f} s for stock, from the store", f"1/{stock / peer:.0f}"]]
-    print_table(["From", "Restore", "Beside it", "Ratio"], rows)
+    print_table(header, rows)
 
 
 def _metered(tier, url, size, copies, saves):
@@ -182,10 +190,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
     parser.add_argument("--saves", type=int, default=12)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=[*parts, "own_tier"], default=list(parts))
     arguments = parser.parse_args()
     for name in arguments.only:
-        parts[name](arguments)
+        parts.get(name, own_tier)(arguments)
 
 
 if __name__ == "__main__":

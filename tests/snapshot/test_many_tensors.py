@@ -36,4 +36,4 @@ def cost_of_a_save(folder, count):
 def test_a_save_does_little_for_each_tensor_and_starts_no_search_of_the_heap(tmp_path):
     cost_of_a_save(tmp_path / "imports", 1)
     (few, _), (many, collections) = (cost_of_a_save(tmp_path / str(count), count) for count in (100, 1100))
-    assert (many - few) / 4000 < 55 and collections <= 1 and gc.isenabled()
+    assert (many - few) / 4000 < 45 and collections <= 1 and gc.isenabled()
