@@ -20,6 +20,7 @@ class Request:
     headers: dict
     size: int
     reply_size: int = 0
+    is_answered: bool = False  # by the server
 
 
 @dataclass
@@ -167,7 +168,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(fault.status, [("Content-Length", str(len(text)))], text)
         headers.pop("expect", None)
         status, reply_headers, data = self._forward(_flip(body) if fault == CORRUPT_BODY else body, headers)
-        request.reply_size = len(data)
+        request.reply_size, request.is_answered = len(data), True
         if fault == LOSE_REPLY:
             return self._reset()
         return self._answer(status, reply_headers, _flip(data) if fault == CORRUPT_REPLY else data)

@@ -58,6 +58,7 @@ class SettingsKeywords(TypedDict, total=False):
     spill_limit: NotRequired[Size | None]
     device_clone: NotRequired[bool | None]
     peer_copies: NotRequired[int | None]
+    upload_together: NotRequired[bool | None]
 
 
 _Parser = tuple[Callable[[Any], Any], str]
@@ -142,6 +143,7 @@ class Settings:
     spill_limit: int = _setting(100 * GIB, _size(MIB))
     device_clone: bool = _setting(True, _FLAG)
     peer_copies: int = _setting(0, _count(0, 16))
+    upload_together: bool = _setting(True, _FLAG)
 
     @classmethod
     def read(

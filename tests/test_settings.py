@@ -27,6 +27,7 @@ def test_every_simple_setting_is_a_variable_and_arguments_win(monkeypatch):
         "spill_limit": ("2g", 2_000_000_000),
         "device_clone": ("off", False),
         "peer_copies": ("2", 2),
+        "upload_together": ("no", False),
     }
     assert set(values) == set(Settings.__dataclass_fields__) - {"storage_options", "filesystem"}
     for name, (text, _) in values.items():

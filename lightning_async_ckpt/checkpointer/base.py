@@ -84,6 +84,7 @@ class BaseCheckpointer:
         """When the first step begins. From here on, earlier jobs can neither commit nor remove."""
         self.attempt.claim()
         self.attempt.announce_resume()
+        self.run.find_helpers(self.attempt.folder)
         self.notice.expect_steps()
         self.position.before_first_step(self._subject.modules())
         self._goodness, self._has_begun = Goodness(self.run.state, self.run.ranks), True
@@ -165,7 +166,9 @@ class BaseCheckpointer:
             "attempt": self.attempt.number,
             "disposable": self.series.is_disposable and for_store and not urgent,
         }
-        ticket = self._subject.save(url, self._extras(), options)
+        extras = self._extras()  # its gather comes first, or rank 0 would wait there for the helpers
+        options["helpers"] = self.run.lend(url) if for_store else None
+        ticket = self._subject.save(url, extras, options)
         self._snapshots.add(ticket, step, for_store)
         if for_store:
             self.series.after_save(url, ticket)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -12,9 +13,10 @@ from .._util.reporting import log, waiting_for
 from .._util.units import MIB, format_size
 from ..settings import Settings
 from ..snapshot.copiers import start_copies
+from ..snapshot.ownership import Ownership
 from ..snapshot.staging import Placement, Snapshot, fill_ring, space_needed
 from ..uploader.client import Hosting
-from ..uploader.messages import Cancel, Event, Feed, Operation, Save, Supersede, Waiting
+from ..uploader.messages import SNAPSHOTS_LENT, Cancel, Event, Feed, Lend, Operation, Save, Supersede, Waiting
 from .leases import Holding, Leases
 from .options import SaveOptions
 from .outbox import Outbox
@@ -33,6 +35,7 @@ class Channel:
         self.outbox = Outbox(settings, self.arena.descriptor, hosting, self._handle)
         self._waiting = Waiting(False)
         self._warned = False
+        self._lent: list[int] = []
 
     def pids(self) -> list[int]:
         return [uploader.pid for uploader in self.outbox.uploaders.values() if uploader.pid]
@@ -74,6 +77,28 @@ class Channel:
         on_accept()
         self.outbox.post(uploader, replace(save, offsets=snapshot.offsets), (*earlier, snapshot))
 
+    def lend(self, lend: Lend, storages: list[torch.UntypedStorage], ownership: Ownership) -> None:
+        """Copy the tensors for a share of rank 0's upload, unless that would mean waiting for memory."""
+        uploader, size = self.outbox.uploader(lend.spec), space_needed(storages)
+        self._take_back(keep=SNAPSHOTS_LENT - 1)
+        holding, attempt = self.leases.open(lend.op, size), self.leases.attempt(size)
+        self._lent.append(lend.op)
+        if not (lease := attempt()):
+            self._take_back(keep=1)
+        if lease := lease or attempt():
+            holding.leases.append(lease)
+            may_clone = self._settings.device_clone and not ownership.needs_all_memory
+            snapshot = Snapshot(self.arena, lease, storages, {}, ownership.deferrable, may_clone)
+            self.outbox.post(uploader, replace(lend, offsets=snapshot.offsets), (snapshot,))
+
+    def _take_back(self, keep: int = 0) -> None:
+        """The uploader need not know: it checks each part after it has read it."""
+        while len(self._lent) > keep:
+            if (op := self._lent.pop(0)) in self.outbox.copying:
+                self.outbox.after_copies(partial(self.leases.close, op))
+            else:
+                self.leases.close(op)
+
     @contextmanager
     def paused(self, impatient: bool = False) -> Iterator[None]:
         """Training stands still in the block. If it is `impatient`, spilled saves give up like any other."""
@@ -93,6 +118,7 @@ class Channel:
 
         if result := wait(0):
             return result
+        self._take_back()
         with self.paused(), waiting_for(lambda: f"uploads to free shared memory for {url}"):
             result = wait(self._settings.retry_timeout)
             if not result:  # spilled saves would otherwise keep trying, and keep training waiting, for ever

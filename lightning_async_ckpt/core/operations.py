@@ -17,6 +17,7 @@ from ..format.stamp import Stamp
 from ..lineage.attempts import Claim
 from ..settings import Settings
 from ..snapshot.capture import Capture, RankFiles
+from ..snapshot.ownership import Ownership, Regions
 from ..snapshot.trained import addresses_of
 from ..storage import urls
 from ..storage.access import Access
@@ -27,6 +28,7 @@ from ..tiers.entry import Spilled
 from ..uploader import messages
 from ..uploader.client import Hosting
 from ..uploader.finite import TrainedNumbers
+from ..uploader.together.wire import SMALLEST_RECORD
 from . import lifecycle
 from .channel import Channel
 from .ledger import Ledger, Removal
@@ -94,6 +96,7 @@ class Operations:
         features = next((found for folder, found in self._features.items() if urls.is_within(url, folder)), None)
         request = messages.Save(ticket.op, url, spec, features, stamp, layout, shard=shard)
         request = replace(request, disposable=options.disposable, name_was_free=options.name_was_free)
+        request = replace(request, helpers=options.helpers)
         request = replace(request, origin=options.origin, for_store=options.for_store, claim=self._claim_in(spec))
         # Ranks could not agree on which shards to skip.
         may_skip = self._settings.when_full == "supersede" and not shard
@@ -111,6 +114,14 @@ class Operations:
             if options.overlap is False:
                 self.settle(url)
         return ticket
+
+    def lend(self, url: str, node: messages.Node, snapshot: int, tensors: Regions, ownership: Ownership) -> None:
+        """Copy `tensors`, so that this node can send parts of rank 0's save to `url`."""
+        found = {(storage := tensor.untyped_storage()).data_ptr(): storage for tensor in tensors.tensors}
+        storages = [storage for storage in found.values() if storage.nbytes() >= SMALLEST_RECORD]
+        sizes = [storage.nbytes() for storage in storages]
+        lend = messages.Lend(self.ledger.new_op(), self._access.spec(url), node, snapshot, sizes)
+        self.open().lend(lend, storages, ownership)
 
     def _claim_in(self, spec: StoreSpec) -> Claim | None:
         """A save to another store must not depend on the run's."""

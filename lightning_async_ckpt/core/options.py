@@ -8,6 +8,7 @@ import torch
 
 from ..snapshot.ownership import Ownership
 from ..tiers.entry import Origin
+from ..uploader.messages import Helpers
 from .leases import SharedCopy
 
 
@@ -31,6 +32,7 @@ class SaveOptions:
     # The uploader refuses it if the trained tensors hold a NaN, or with "finite" an infinity.
     must_be: Literal["finite", "not NaN"] | None = None
     trained: Sequence[torch.Tensor] = field(default=(), repr=False)
+    helpers: Helpers | None = None
     origin: Origin | None = None
     ownership: Ownership = field(default_factory=Ownership)
     shared_copy: SharedCopy | None = None

@@ -10,7 +10,7 @@ from ..settings import Settings
 from ..snapshot.staging import Snapshot
 from ..storage.registry import StoreSpec
 from ..uploader.client import Hosting, Uploader
-from ..uploader.messages import Connect, Copied, Event, Operation, Request, Save
+from ..uploader.messages import Connect, Copied, Event, Lend, Operation, Request, Save
 
 
 class Outbox:
@@ -45,27 +45,31 @@ class Outbox:
 
         def task() -> None:
             try:
-                uploader.send(self._completed(request, snapshots) if isinstance(request, Save) else request)
+                uploader.send(self._completed(request, snapshots) if isinstance(request, Save | Lend) else request)
             except Exception as error:  # or whoever waits for it would wait for good
                 if op := getattr(request, "op", None):
                     uploader.fail(op, f"it could not be handed to the uploader: {type(error).__name__}: {error}.")
             finally:
                 sent.set()
 
-        if isinstance(request, Save) and snapshots and snapshots[-1].in_background:
+        if isinstance(request, Save | Lend) and snapshots and snapshots[-1].in_background:
             self.copying[request.op] = snapshots[-1]
         self._tasks.put(task)
         if isinstance(request, Operation) and not self.copying:
             sent.wait(5)  # from here on, it lands even if this process is killed
 
-    def _completed(self, save: Save, snapshots: tuple[Snapshot, ...]) -> Save:
+    def _completed(self, save: Save | Lend, snapshots: tuple[Snapshot, ...]) -> Save | Lend:
         for snapshot in snapshots:
             try:
                 self._on_event(Copied(save.op, snapshot.finish()))
             except Exception as error:
-                save = replace(save, failure=str(error))
+                if isinstance(save, Save):  # a helper's bytes are checked against rank 0's
+                    save = replace(save, failure=str(error))
         self.copying.pop(save.op, None)
         return save
+
+    def after_copies(self, task: Callable[[], None]) -> None:
+        self._tasks.put(task)
 
     def announce(self, request: Request) -> None:
         for uploader in self.uploaders.values():

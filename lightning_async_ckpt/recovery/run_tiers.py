@@ -36,8 +36,7 @@ class RunTiers:
         self._retiring: threading.Thread | None = None
 
     @classmethod
-    def of(cls, saver: Saver, ranks: Ranks) -> "RunTiers | None":
-        have_one = ranks.gather(saver.tier is not None)
+    def of(cls, saver: Saver, ranks: Ranks, have_one: list[bool]) -> "RunTiers | None":
         if any(have_one) and not all(have_one):
             raise SettingsError(f"Rank {have_one.index(False)} has no spill_dir. Give one to every rank, or to none.")
         return cls(saver, ranks) if saver.tier else None

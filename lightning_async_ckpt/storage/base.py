@@ -99,6 +99,14 @@ class Upload(ABC):
         """
         return False
 
+    def invitation(self) -> Any:
+        """If the store `can_invite`: plain values, with which another node's `write_invited` adds a part."""
+        raise NotImplementedError
+
+    def accept(self, part: Part, receipt: str) -> None:
+        """In place of `write`, with what `write_invited` has returned for the same bytes."""
+        raise NotImplementedError
+
     def is_copy_of(self, version: str) -> bool:
         """Whether the parts so far are provably that version of a stored file."""
         return False
@@ -110,6 +118,7 @@ class Upload(ABC):
 
 class Store(ABC):
     can_copy = False
+    can_invite = False  # other nodes to send parts of an upload
     can_link = False
     retry = Retry(30)
 
@@ -169,6 +178,10 @@ class Store(ABC):
     @abstractmethod
     def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
         """Start a file of `parts` parts. `copying` says that `Upload.copy` will be called."""
+
+    def write_invited(self, invitation: Any, part: Part, pace: Pace) -> str:
+        """Add a part to another node's upload. Returns the receipt for `Upload.accept`."""
+        raise NotImplementedError
 
     @abstractmethod
     def delete(self, urls: Sequence[str]) -> None:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from xxhash import xxh3_128
 from zlib_ng.zlib_ng import crc32_combine
 
 from .._util.units import MIB
+from .base import Part
 
 SMALLEST_PART = 5 * MIB
 MOST_PARTS = 10_000
@@ -23,6 +25,14 @@ def choose_part_size(file_size: int, preferred: int) -> int:
 
 def count_parts(file_size: int, part_size: int) -> int:
     return max(1, -(-file_size // part_size))
+
+
+def digest(part: Part) -> bytes:
+    """160 bits from two unrelated functions. A cryptographic hash would cost a third of the uploader's CPU."""
+    hasher = xxh3_128()
+    for view in part.views:
+        hasher.update(view)
+    return hasher.digest() + part.crc.to_bytes(4, "big")
 
 
 def combine_crcs(parts: Iterable[tuple[int, int]]) -> int:

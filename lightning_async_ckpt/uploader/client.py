@@ -25,6 +25,7 @@ from .messages import (
     Dropped,
     Event,
     Failed,
+    Lend,
     Link,
     Operation,
     Outcome,
@@ -96,7 +97,7 @@ class Uploader:
         with suppress(OSError):  # the listener notices a death, and resends
             self._connection.send(message)
 
-    def _lend_credentials(self, operations: Iterable[Operation]) -> None:
+    def _lend_credentials(self, operations: Iterable[Operation | Lend]) -> None:
         for spec in {operation.spec for operation in operations}:
             if lent := spec.backend.lend_credentials():
                 self._write(Credentials(spec, lent))
@@ -115,7 +116,7 @@ class Uploader:
             try:
                 if self._connection is None:
                     self._launch()
-                if isinstance(request, Operation):
+                if isinstance(request, Operation | Lend):
                     self._lend_credentials([request])
                 self._write(request)
             except CheckpointError as error:

@@ -202,6 +202,10 @@ class SaveJob:
             Transfer(context.shared, store, features, url, content, lambda up: context.emit(Begun(op, up)), self._tick)
             for url, content in zip(targets, contents, strict=True)
         ]
+        if helpers := self._save.helpers:
+            layouts = {file.name: file.layouts for file in self._save.files}
+            for transfer, content in zip(self._transfers, contents, strict=True):
+                transfer.share_with(helpers, layouts[content.name])
         if self._save.shard or self._transfers[0].parts > 1:
             self._heartbeat = Heartbeat(store, home, self._label, targets)
         return targets

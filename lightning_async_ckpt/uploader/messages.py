@@ -1,5 +1,6 @@
 """The protocol between a training process and its uploader. `op` numbers one save, removal or link."""
 
+import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,37 @@ from ..storage.registry import StoreSpec
 from ..tiers.entry import Origin
 from .finite import Numbers
 
+SNAPSHOTS_LENT = 2  # at most, as rank 0's arena holds two
+
 
 @dataclass(frozen=True, slots=True)
 class File:
     name: str  # inside a sharded checkpoint's folder; empty for a single file
     layouts: tuple[Layout, ...]  # end to end: DCP puts many in one file
     finite: Iterable[Numbers] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """Where a helper's uploader listens. Only the job's ranks learn the key, and only they are served."""
+
+    address: str
+    port: int
+    key: bytes = field(repr=False)
+
+    def bind(self) -> socket.socket:
+        bound = socket.socket(socket.AF_INET6 if ":" in self.address else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        bound.bind((self.address, self.port))
+        return bound
+
+
+@dataclass(frozen=True, slots=True)
+class Helpers:
+    """The other nodes that have copied their trained tensors for a save, and the number of that snapshot."""
+
+    snapshot: int
+    nodes: tuple[Node, ...]
 
 
 # To the uploader.
@@ -51,11 +77,24 @@ class Save:
     origin: Origin | None = None
     for_store: bool = True  # if not, it ends in the local tier
     claim: Claim | None = None
+    helpers: Helpers | None = None
     resent: bool = False
     # What an uploader that has since died had reported.
     spilled: str | None = None
     receipt: Receipt | None = None
     abandoned: tuple[Unfinished, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Lend:
+    """Send parts of rank 0's save from these records, if it asks. There is no outcome."""
+
+    op: int
+    spec: StoreSpec
+    node: Node
+    snapshot: int
+    sizes: Sequence[int]
+    offsets: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +170,7 @@ class JobFailed:
 
 
 Operation = Save | Remove | Link
-Request = Operation | Feed | Supersede | Cancel | Waiting | Hurry | Connect | Credentials | JobFailed
+Request = Operation | Lend | Feed | Supersede | Cancel | Waiting | Hurry | Connect | Credentials | JobFailed
 
 # From the uploader, or from its client on its behalf.
 

@@ -20,6 +20,7 @@ from .messages import Dropped, Event, Failed, Outcome, Request
 from .priority import Priority
 from .scheduler import Scheduler, Stage
 from .stalls import TICK, Stalls
+from .together.helper import Helper
 from .transfer import Shared, Throttle
 
 _CLEAN_UP_SECONDS = 15.0
@@ -35,6 +36,7 @@ class Service:
         tier = LocalTier(settings.spill_dir, settings.spill_limit) if settings.spill_dir else None
         shared = Shared(settings, Throttle(settings.bandwidth), priority)
         self._context = JobContext(shared, arena, self._emit, self._give_way, tier)
+        self._helper = Helper(arena, priority.start, shared.throttle.delay)
         self._scheduler = Scheduler()
         self._jobs: dict[int, SaveJob | RetentionJob] = {}
         self._changed = threading.Condition()
@@ -104,6 +106,8 @@ class Service:
                     job = self._jobs.get(request.op)
                     if isinstance(job, SaveJob) and job.ring:
                         job.ring.feed(request)
+                case messages.Lend():
+                    self._helper.lend(request)
                 case messages.Supersede():
                     dropped = self._scheduler.supersede(request.op)
                 case messages.Cancel():

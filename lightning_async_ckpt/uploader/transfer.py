@@ -3,22 +3,24 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
-
-from xxhash import xxh3_128
 
 from .._util.units import format_size
 from ..errors import CheckpointError, UploadLostError
+from ..format.files.layout import Layout
 from ..format.manifest import StoredFile
 from ..settings import Settings
 from ..storage.base import Features, Part, Store, StoredRange, Unfinished, Upload
 from ..storage.copying import discard
-from ..storage.parts import choose_part_size, combine_crcs, count_parts
+from ..storage.parts import choose_part_size, combine_crcs, count_parts, digest
 from ..storage.retry import Retry
+from .messages import Helpers
 from .priority import Priority
 from .sources import Content
+from .together.lead import Lead, Sender
 
 T = TypeVar("T")
 
@@ -50,15 +52,7 @@ class Shared:
     settings: Settings
     throttle: Throttle
     priority: Priority = field(default_factory=Priority)
-    stored_parts: OrderedDict[bytes, StoredRange] = field(default_factory=OrderedDict)  # by `_digest`
-
-
-def _digest(part: Part) -> bytes:
-    """160 bits from two unrelated functions. A cryptographic hash would cost a third of the uploader's CPU."""
-    hasher = xxh3_128()
-    for view in part.views:
-        hasher.update(view)
-    return hasher.digest() + part.crc.to_bytes(4, "big")
+    stored_parts: OrderedDict[bytes, StoredRange] = field(default_factory=OrderedDict)  # by `digest`
 
 
 class Transfer:
@@ -84,6 +78,13 @@ class Transfer:
         self._upload: Upload | None = None
         self._crcs: dict[int, tuple[int, int]] = {}
         self._digests: dict[int, bytes] = {}
+        self._lead: Callable[[Sequence[Part], dict[int, bytes]], Lead] | None = None
+        self._contested: list[Part] = []
+
+    def share_with(self, helpers: Helpers, layouts: Sequence[Layout]) -> None:
+        """Let other nodes send the parts for which they have the bytes."""
+        if self._store.can_invite and self.parts > 1 and not self._content.ring:
+            self._lead = partial(Lead, helpers, layouts)
 
     def _choose_part_size(self) -> int:
         preferred, ring = self._shared.settings.part_size, self._content.ring
@@ -104,7 +105,7 @@ class Transfer:
         while True:
             assert self._upload
             try:
-                version = self._upload.commit()
+                version = self._complete(self._upload)
                 break
             except UploadLostError as error:
                 self._prepare_restart(error)
@@ -113,6 +114,17 @@ class Transfer:
         if version:
             self._remember(version)
         return StoredFile(self._content.size, combine_crcs(self._crcs[number] for number in sorted(self._crcs)))
+
+    def _complete(self, upload: Upload) -> str | None:
+        try:
+            return upload.commit()
+        except UploadLostError:
+            if not self._contested:
+                raise
+        # A helper's late request has the same bytes as ours, but a store that encrypts gives the part another ETag.
+        send, retry = partial(upload.write, pace=lambda size: self._store.retry.check()), self._store.retry.branch()
+        self._each(iter(self._contested), len(self._contested), send, self._shared.settings.concurrency, retry)
+        return upload.commit()
 
     def abort(self) -> None:
         upload, self._upload = self._upload, None
@@ -129,18 +141,20 @@ class Transfer:
         store = self._store.with_retry(self._store.retry.branch())
         parts, ring = self._content.cut(self._part_size, store.retry), self._content.ring
         sources: dict[int, StoredRange] = {}
-        known = self._shared.stored_parts
-        if self._hashing and known and self.parts > 1 and not ring and self._attempts <= 2:
+        known = self._shared.stored_parts if self._hashing else OrderedDict()
+        hashed: list[Part] = []
+        self._contested = []
+        if (known or self._lead) and self.parts > 1 and not ring and self._attempts <= 2:
             # Some stores must be told at the start whether parts will be copied.
-            hashed: list[Part] = []
 
             def hash_part(part: Part) -> None:
-                self._digests[part.number] = _digest(part)
+                self._digests[part.number] = digest(part)
                 hashed.append(part)
 
             self._each(parts, self.parts, hash_part, 4, store.retry)
-            parts = iter(sorted(hashed, key=lambda part: part.number))
-            sources = {number: found for number, digest in self._digests.items() if (found := known.get(digest))}
+            hashed.sort(key=lambda part: part.number)
+            parts = iter(hashed)
+            sources = {number: found for number, key in self._digests.items() if (found := known.get(key))}
         self._upload = upload = store.begin(self._url, self.parts, self._features, copying=bool(sources))
         self.left_litter |= upload.may_have_twin
         if upload.unfinished:
@@ -148,15 +162,13 @@ class Transfer:
 
         def pace(size: int) -> None:
             store.retry.sleep(self._shared.throttle.delay(size))
-            with self._lock:
-                self.sent += size
-            self._on_progress(size)
+            self._count(size)
 
         def send_part(part: Part) -> None:
             store.retry.check()
             self._crcs[part.number] = (part.crc, part.size)
             if self._hashing and self.parts > 1 and part.number not in self._digests:
-                self._digests[part.number] = _digest(part)
+                self._digests[part.number] = digest(part)
             if part.number in sources and upload.copy(part, sources[part.number]):
                 self._on_progress(part.size)
             else:
@@ -165,7 +177,18 @@ class Transfer:
                 ring.part_is_sent(part.number)
 
         workers = self._shared.settings.concurrency if upload.parallel else 1
-        self._each(ring.tracking(parts) if ring else parts, self.parts, send_part, workers, store.retry)
+        if not (self._lead and hashed):
+            self._each(ring.tracking(parts) if ring else parts, self.parts, send_part, workers, store.retry)
+            return
+        self._crcs = {part.number: (part.crc, part.size) for part in hashed}
+        self._each((part for part in hashed if part.number in sources), len(sources), send_part, workers, store.retry)
+        sender = Sender(send_part, self._shared.priority.start, self._count, store.retry, workers)
+        self._contested = self._lead(hashed, self._digests).send(self._crcs.keys() - sources.keys(), upload, sender)
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self.sent += size
+        self._on_progress(size)
 
     def _each(self, items: Iterator[T], count: int, work: Callable[[T], None], workers: int, retry: Retry) -> None:
         """Each item is taken and worked on by a thread of its own, at the priority of that moment."""
@@ -200,8 +223,8 @@ class Transfer:
 
     def _remember(self, version: str) -> None:
         known = self._shared.stored_parts
-        for number, digest in self._digests.items():
-            known[digest] = StoredRange(self._url, version, (number - 1) * self._part_size)
-            known.move_to_end(digest)
+        for number, key in self._digests.items():
+            known[key] = StoredRange(self._url, version, (number - 1) * self._part_size)
+            known.move_to_end(key)
         while len(known) > _REMEMBERED_PARTS:
             known.popitem(last=False)

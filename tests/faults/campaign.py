@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from harness import LOOPBACK_ONLY
 from harness.servers import PROGRAMS, s3_server
-from tests.faults.plan import FAULTS, Plan
+from tests.faults.plan import FAULTS, HELPERS, Plan
 from tests.faults.trial import run_trial
 
 
@@ -38,7 +38,7 @@ def main():
     with s3_server(arguments.server) as server, ThreadPoolExecutor(arguments.parallel) as pool:
         for plan, outcome in zip(plans, tqdm(pool.map(attempt, plans), total=len(plans), mininterval=5), strict=True):
             for row in (plan.name, "all"):
-                counts[row].update(["trials", outcome, *["sharded"] * (plan.ranks > 1)])
+                counts[row].update(["trials", outcome, *["sharded"] * (plan.ranks > 1 and plan.fault not in HELPERS)])
     print(
         "| Fault | Trials | Of them sharded | All saves landed | The last did not | Wrong |\n|---|---|---|---|---|---|"
     )

@@ -20,7 +20,9 @@ LASTING = ("access denied", "store full", "endless 500")
 STOPS = ("stop uploader", "stop all")
 REAL_JOBS = tuple(f"SIGTERM to {whom} of {job}" for job in ("DDP", "ZeRO-3") for whom in ("one rank", "all ranks"))
 AT_HEAD, AT_CHECK = ("expired credentials at a HEAD", "500 at a HEAD"), ("503 at the check", "reset at the check")
+HELPERS = ("helper dies", "helper lags", "helper has other bytes")
 FAULTS = (*KILLS, *SIGNALS, *PASSING, *LASTING, "two jobs", *STOPS, *REAL_JOBS, *AT_HEAD, *AT_CHECK, *KILLS)
+FAULTS += HELPERS
 STEPS = 3
 FAULT_STEP = 2  # so that there is a committed checkpoint to damage
 
@@ -56,6 +58,8 @@ class Plan:
         elif fault in LASTING:  # a refused removal is no failed save
             stages = tuple(stage for stage in stages if stage != "retention")
         stage = {"error in 200": "complete", "corrupt part": "part"}.get(fault, rng.choice(stages))
+        if fault in HELPERS:
+            ranks, stage = 3, "part"
         if fault in AT_HEAD + AT_CHECK:
             fault, stage = fault.partition(" at ")[0], "head" if fault in AT_HEAD else "check"
         outage = 120.0 if seed // len(FAULTS) % 10 == 9 else rng.uniform(1, 4)

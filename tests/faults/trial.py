@@ -16,8 +16,8 @@ from harness.forks import Fork, processes
 from harness.proxy import CORRUPT_BODY, LOSE_REPLY, RESET, Proxy, Reply
 from lightning_async_ckpt import new_run_id
 from lightning_async_ckpt.commit import garbage
-from tests.faults import sigterm, trainers
-from tests.faults.plan import FAULT_STEP, KILLS, LASTING, REAL_JOBS, SIGNALS, STEPS, STOPS
+from tests.faults import helpers, sigterm, trainers
+from tests.faults.plan import FAULT_STEP, HELPERS, KILLS, LASTING, REAL_JOBS, SIGNALS, STEPS, STOPS
 from tests.support import Bucket, eventually, uploaders_of
 
 _READ_TIMEOUT = 3
@@ -186,6 +186,8 @@ def run_trial(plan, server):
     """Returns whether the job's last save landed. Raises AssertionError, with the job's output."""
     if plan.fault in REAL_JOBS:
         return sigterm.run_trial(plan, server)
+    if plan.fault in HELPERS:
+        return helpers.run_trial(plan, server)
     with tempfile.TemporaryDirectory() as folder, Proxy(server) as proxy, Bucket(server, proxy) as s3:
         trial = Trial(plan, s3, folder)
         try:

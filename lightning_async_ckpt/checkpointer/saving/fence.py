@@ -109,8 +109,11 @@ class Guard:
             if id(optimizer) not in self._watched and is_predictable(optimizer):
                 self._watched[id(optimizer)] = (optimizer, optimizer.register_step_pre_hook(self._before_step))
 
+    def sees_steps(self, optimizer: Any) -> bool:
+        return id(optimizer) in self._watched and is_predictable(optimizer)
+
     def can_guard(self, optimizer: Any) -> bool:
-        if id(optimizer) not in self._watched or not is_predictable(optimizer) or has_other_step_hooks(optimizer, 1):
+        if not self.sees_steps(optimizer) or has_other_step_hooks(optimizer, 1):
             return False
         with self.reading():
             # DeepSpeed keeps views of its own, and writes to them only behind the fence.

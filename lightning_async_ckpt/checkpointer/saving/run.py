@@ -5,14 +5,14 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_async_ckpt._util.reporting import log
+from lightning_async_ckpt._util.units import MIB
 from lightning_async_ckpt.core.leases import SharedCopy
 from lightning_async_ckpt.core.operations import new_run_id
 from lightning_async_ckpt.core.options import SaveOptions
@@ -26,15 +26,17 @@ from lightning_async_ckpt.recovery.run_tiers import RunTiers
 from lightning_async_ckpt.settings import Place
 from lightning_async_ckpt.snapshot import clones, devices
 from lightning_async_ckpt.snapshot.capture import RankFiles
-from lightning_async_ckpt.snapshot.ownership import Ownership, Regions
+from lightning_async_ckpt.snapshot.ownership import Ownership, Regions, bytes_of
 from lightning_async_ckpt.storage import urls
+from lightning_async_ckpt.uploader.messages import Helpers
 
+from .crew import Crew, machine, own_node
 from .fence import Guard
 from .folders import check_folder
 from .names import Names
 from .state import TrainingState
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_WORTH_SHARING = 8 * MIB  # of trained parameters; less makes too few parts
 
 
 class TrainingRun:
@@ -47,6 +49,8 @@ class TrainingRun:
         self.exception: BaseException | None = None  # that is ending the run
         self.tiers: RunTiers | None = None
         self._prepared: list[str] = []
+        self._nodes: list[object] = []  # of each rank
+        self._crew: Crew | None = None
         self._steps = 0
         self._last_step: int | None = None
         self._shared_copy: SharedCopy | None = None
@@ -54,17 +58,18 @@ class TrainingRun:
         self._last_link: tuple[str, str, int] | None = None
         saver.operations.sharers = 1
         if state.is_sharded:
-            machine = _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
-            offers = ranks.gather((new_run_id(), machine))
+            offers = ranks.gather((new_run_id(), own := machine()))
             saver.join_run(offers[0][0])
-            saver.operations.sharers = sum(other == machine for _, other in offers)
+            saver.operations.sharers = sum(other == own for _, other in offers)
 
     def prepare(self, folder: str) -> None:
         """On every rank: fail now if checkpoints cannot be written in `folder`, and find what the tiers hold for it."""
         if folder in self._prepared:
             return
         if not self._prepared:
-            self.tiers = self.tiers or RunTiers.of(self.saver, self.ranks)
+            offers = self.ranks.gather((self.saver.tier is not None, own_node()))
+            self._nodes = [node for _, node in offers]
+            self.tiers = self.tiers or RunTiers.of(self.saver, self.ranks, [has_tier for has_tier, _ in offers])
         outage = None
         try:
             check_folder(self.saver, self.ranks, folder, on_all=self.state.is_sharded)
@@ -79,6 +84,42 @@ class TrainingRun:
     def verify_tiers(self) -> bool:
         """On every rank, before a load that cannot fall back. Returns whether a damaged snapshot has been dropped."""
         return bool(self.tiers and self.tiers.recovery.drop_damaged())
+
+    def find_helpers(self, folder: str) -> None:
+        """On every rank, once the optimizers exist. The first rank of each other node will help with rank 0's files."""
+        if self.state.is_sharded or len(set(self._nodes)) < 2 or self._crew:
+            return
+        rank, saver = self.ranks.rank, self.saver
+        is_wanted = saver.settings.upload_together and self._nodes.index(self._nodes[rank]) == rank
+        is_wanted &= bytes_of(p for p in self.state.parameters() if p.requires_grad) >= _WORTH_SHARING
+        try:
+            is_wanted = is_wanted and saver.access.store(folder).can_invite
+        except CheckpointError:  # only rank 0 needs the store
+            is_wanted = False
+        self._crew = Crew(self.ranks, is_wanted)
+        if self._helps:
+            self._watch()
+            self._warm()
+
+    @property
+    def _helps(self) -> bool:
+        return bool(self._crew and self._crew.node)
+
+    def lend(self, url: str) -> Helpers | None:
+        """On every rank, as rank 0 begins a save to `url`. Returns the `helpers` for its options.
+
+        A helper's copy needs no guard but the optimizer's fence, since rank 0 takes only bytes that match its own.
+        """
+        helpers = self._crew and self._crew.next_snapshot()
+        if helpers and self._crew and self._crew.node:
+            with self.guard.reading(), suppress(CheckpointError):
+                trained = Regions(self.state.trained())
+                defers = self.saver.settings.defer != "none" and all(
+                    map(self.guard.sees_steps, self.state.optimizers())
+                )
+                ownership = Ownership(trained if defers else Regions(), needs_all_memory=not self._knows_peak)
+                self.saver.operations.lend(url, self._crew.node, helpers.snapshot, trained, ownership)
+        return helpers if self.ranks.rank == 0 else None
 
     def catch_up(self) -> None:
         """Once nothing more is loaded: start uploading what the tiers have and the store has not."""
@@ -106,13 +147,16 @@ class TrainingRun:
         return is_new
 
     def _watch(self) -> None:
-        if self.saves_here and self.saver.settings.defer != "none":
+        if (self.saves_here or self._helps) and self.saver.settings.defer != "none":
             self.state.watch(self.guard)
 
     def _warm(self) -> None:
+        place = next(iter(self._prepared), self.saver.settings.url or "/")
         if self.saves_here:
-            place = next(iter(self._prepared), self.saver.settings.url or "/")
             self.saver.warm(place, self.state.expected_size(), self.state.device)
+        elif self._helps:
+            with suppress(CheckpointError):
+                self.saver.warm(place, self.state.expected_size(), self.state.device)
 
     def save_file(self, value: Any, place: Place, options: SaveOptions) -> Ticket:
         """On one rank."""
@@ -211,6 +255,9 @@ class TrainingRun:
 
     def _let_go(self) -> None:
         self.stop_sharing()
+        if self._crew:
+            self._crew.close()
+            self._crew = None
         self.guard.close()
         self.state.close()
 

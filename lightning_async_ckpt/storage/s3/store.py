@@ -24,13 +24,13 @@ from ..retry import Retry
 from .client import Client, DamagedInTransitError, NotImplementedByStoreError
 from .internals import fill
 from .options import S3Options
-from .upload import MultipartUpload, Quirks, checksum_header, crc_header
+from .upload import MultipartUpload, Quirks, checksum_header, crc_header, write_part
 
 _DELETE_BATCH = 1000
 
 
 class S3Store(Store):
-    can_copy = True
+    can_copy = can_invite = True
 
     def __init__(self, options: S3Options) -> None:
         self._client = Client(options)
@@ -191,6 +191,9 @@ class S3Store(Store):
         if copying and quirks.copies_only_with_md5 and not (quirks.refuses_copies or quirks.hides_md5):
             use_crc = False
         return MultipartUpload(self._client, self.retry, url, use_crc, quirks)
+
+    def write_invited(self, invitation: Any, part: Part, pace: Pace) -> str:
+        return write_part(self._client, self.retry, invitation, part, pace)
 
     def delete(self, urls: Sequence[str]) -> None:
         if len(urls) > 8:

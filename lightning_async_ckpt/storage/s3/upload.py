@@ -47,6 +47,12 @@ def checksum_header(part: Part, use_crc: bool) -> dict[str, Any]:
     return crc_header(part.crc) if use_crc else md5_header(part.views)
 
 
+def write_part(client: Client, retry: Retry, invitation: Any, part: Part, pace: Pace) -> str:
+    url, upload_id, use_crc = invitation
+    request: dict[str, Any] = checksum_header(part, use_crc) | {"UploadId": upload_id, "PartNumber": part.number}
+    return str(retry(lambda: client.call("UploadPart", url, Body=Body(part, pace), **request))["ETag"])
+
+
 class MultipartUpload(Upload):
     def __init__(self, client: Client, retry: Retry, url: str, use_crc: bool, quirks: Quirks) -> None:
         self._client, self._retry, self._url, self._use_crc = client, retry, url, use_crc
@@ -69,17 +75,15 @@ class MultipartUpload(Upload):
     def _call(self, operation: str, **parameters: Any) -> Any:
         return self._retry(lambda: self._client.call(operation, self._url, **parameters))
 
-    def _record(self, part: Part, etag: str) -> None:
+    def invitation(self) -> tuple[str, str, bool]:
+        return self._url, self._id, self._use_crc
+
+    def accept(self, part: Part, receipt: str) -> None:
         checksum = crc_header(part.crc) if self._use_crc else {}
-        self._parts[part.number] = {"PartNumber": part.number, "ETag": etag, **checksum}
+        self._parts[part.number] = {"PartNumber": part.number, "ETag": receipt, **checksum}
 
     def write(self, part: Part, pace: Pace) -> None:
-        request: dict[str, Any] = checksum_header(part, self._use_crc) | {
-            "UploadId": self._id,
-            "PartNumber": part.number,
-        }
-        reply = self._retry(lambda: self._client.call("UploadPart", self._url, Body=Body(part, pace), **request))
-        self._record(part, reply["ETag"])
+        self.accept(part, write_part(self._client, self._retry, self.invitation(), part, pace))
 
     def copy(self, part: Part, source: StoredRange) -> bool:
         if self._quirks.refuses_copies or (not part.views if self._use_crc else self._quirks.hides_md5):
@@ -115,7 +119,7 @@ class MultipartUpload(Upload):
             self._quirks.hides_md5 = True
             return False
         self._sources.add((source.url, source.version))
-        self._record(part, result["ETag"])
+        self.accept(part, result["ETag"])
         return True
 
     def is_copy_of(self, version: str) -> bool:

@@ -152,8 +152,10 @@ class TrainerCheckpointer(BaseCheckpointer):
         with shadowed(self, extras=self._progress.extras(mark) if mark else {}):
             yield
 
+    def _extras(self) -> Extras:
+        return self._progress.extras((self._mark or self._progress.mark()) | self._notes())
+
     def _save(self, url: str, extras: Extras, options: Options) -> Ticket | None:
-        extras = extras | self._progress.extras((self._mark or self._progress.mark()) | self._notes())
         if self.series.is_rotated:  # an exact resume needs the optimizer's shards
             options = options | {"consolidate": False}
         with shadowed(self, extras=extras), self._io.saving(**options) as tickets:
