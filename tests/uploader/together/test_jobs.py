@@ -7,14 +7,16 @@ import lightning.pytorch as pl
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from harness import forks
+from harness import forks, warm
 from harness.proxy import Reply
-from lightning_async_ckpt import ContinuousCheckpoint
+from lightning_async_ckpt import Checkpointer, ContinuousCheckpoint
 from tests.faults import helpers
 from tests.faults.plan import Plan
 from tests.models import QUIET
+from tests.support import assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -96,3 +98,58 @@ def test_a_lightning_trainer_shares_its_upload_by_default(minio):
         assert nodes.start(_fit, nodes.s3.url).wait() == [0, 0], nodes.job.output()
         helpers.check_file(nodes, "continuous-2.ckpt")
         assert_shared(nodes)
+
+
+def _train_transformer(url):
+    import transformers
+
+    from lightning_async_ckpt.huggingface import attach
+
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4096, n_embd=512, n_layer=1, n_head=2))
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(4096, (8, 4))]
+    options = {"max_steps": 2, "per_device_train_batch_size": 2, "use_cpu": True, "ddp_backend": "gloo"}
+    arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no", **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    attach(trainer, url, continuous=True)
+    trainer.train()
+    if trainer.is_world_process_zero():
+        torch.save(trainer.optimizer.state_dict(), "expected.pt")
+
+
+def test_hugging_faces_trainer_shares_the_files_of_its_folder(minio):
+    with helpers.cluster(minio, 2) as nodes, warm.python(warm.TRANSFORMERS):
+        nodes.hold_rank_0_until(lambda: nodes.parts_from(1))
+        assert nodes.start(_train_transformer, nodes.s3.url).wait() == [0, 0], nodes.job.output()
+        assert_shared(nodes)
+        (key,) = [key for key in nodes.s3.keys() if key.endswith("/optimizer.pt")]
+        assert_same(nodes.s3.load(key), torch.load(nodes.folder / "expected.pt"))
+
+
+def _save_each_step(url):
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = Wide()
+    model.frozen = torch.nn.Parameter(torch.rand(4 << 20), requires_grad=False)
+    optimizer = torch.optim.Adam(model.layers.parameters())
+    with Checkpointer(url, {"model": model, "optimizer": optimizer}, upload_interval=1000, keep=9) as run:
+        for _ in range(run.restore(), 4):
+            model(torch.rand(1024))["loss"].backward()
+            optimizer.step()
+            run.intervals.is_due = True
+            run.after_step()
+            run.wait()
+        if dist.get_rank() == 0:
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "expected.pt")
+        else:
+            run.saver.save(model.state_dict(), f"{url}/own.pt")
+
+
+def test_a_helper_serves_each_save_beside_copied_parts_and_still_has_memory_for_its_own(minio):
+    with helpers.cluster(minio, 2) as nodes:
+        requests = nodes.proxies[0].requests
+        nodes.hold_rank_0_until(lambda: dict(nodes.parts_from(0)).keys() <= dict(nodes.parts_from(1)).keys())
+        assert nodes.start(_save_each_step, nodes.s3.url).wait() == [0, 0], nodes.job.output()
+        helpers.check_file(nodes, "continuous-4.ckpt")
+        assert {f"continuous-{step}.ckpt" for step in (1, 2, 3, 4)} <= dict(nodes.parts_from(1)).keys()
+        assert any(request.operation == "UploadPartCopy" for request in requests) and "own.pt" in nodes.s3.keys()
