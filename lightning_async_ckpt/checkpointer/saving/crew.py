@@ -18,9 +18,9 @@ def machine() -> str:
     return _BOOT_ID.read_text() if _BOOT_ID.exists() else ""
 
 
-def own_node() -> tuple[str, str | None]:
+def own_node() -> tuple[str, str]:
     """The launcher's nodes may be virtual machines that were cloned while they ran."""
-    return machine() or socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK")
+    return machine() or socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK") or "0"
 
 
 class Crew:
