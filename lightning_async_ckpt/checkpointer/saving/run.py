@@ -110,7 +110,7 @@ class TrainingRun:
 
         A helper's copy needs no guard but the optimizer's fence, since rank 0 takes only bytes that match its own.
         """
-        helpers = self._crew and self._crew.next_snapshot()
+        helpers = self._crew.next_snapshot() if self._crew else None
         if helpers and self._crew and self._crew.node:
             with self.guard.reading(), suppress(CheckpointError):
                 trained = Regions(self.state.trained())
