@@ -8,11 +8,12 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness import forks, warm
 from harness.proxy import Reply
-from lightning_async_ckpt import Checkpointer, ContinuousCheckpoint
+from lightning_async_ckpt import AsyncS3CheckpointIO, Checkpointer, ContinuousCheckpoint
 from tests.faults import helpers
 from tests.faults.plan import Plan
 from tests.models import QUIET
@@ -92,10 +93,25 @@ def _fit(url):
         torch.save({"state_dict": model.state_dict()}, "expected.pt")
 
 
-def test_a_lightning_trainer_shares_its_upload_by_default(minio):
+def _fabric(url):
+    io = AsyncS3CheckpointIO()
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=1, num_nodes=2, plugins=[io])
+    fabric.launch()
+    plain = Wide().layers
+    model, optimizer = fabric.setup(plain, torch.optim.Adam(plain.parameters()))
+    loader = torch.utils.data.DataLoader(torch.randn(2, 1024))
+    for batch in io.continuous(fabric, {"model": model, "optimizer": optimizer}, loader, url, epochs=1):
+        fabric.backward(model(batch).square().mean())
+        optimizer.step()
+    if fabric.is_global_zero:
+        torch.save({"model": plain.state_dict()}, "expected.pt")
+
+
+@pytest.mark.parametrize("job", [_fit, _fabric], ids=["Trainer", "Fabric"])
+def test_lightning_shares_its_upload_by_default(minio, job):
     with helpers.cluster(minio, 2) as nodes:
         nodes.hold_rank_0_until(lambda: nodes.parts_from(1))
-        assert nodes.start(_fit, nodes.s3.url).wait() == [0, 0], nodes.job.output()
+        assert nodes.start(job, nodes.s3.url).wait() == [0, 0], nodes.job.output()
         helpers.check_file(nodes, "continuous-2.ckpt")
         assert_shared(nodes)
 
