@@ -182,8 +182,8 @@ class PreparedLoaders:
 
     def notice_stand_in(self) -> None:
         """During a step. The function `skip_first_batches` makes a new loader, which finishes the pass by itself."""
-        active = self._accelerator.gradient_state.active_dataloader if self._loaded else None
-        for key in list(self._loaded) if active is not None else ():
-            if (place := self._places[key]).prepared.dataset is active.dataset:
+        for key in list(self._loaded):
+            active, place = self._accelerator.gradient_state.active_dataloader, self._places[key]
+            if active is not None and place.prepared.dataset is active.dataset:
                 place.resumed = None
                 del self._loaded[key]

@@ -2,8 +2,10 @@
 
 import pytest
 import transformers
+from safetensors.torch import load_file
 
 from harness import warm
+from lightning_async_ckpt.cli.main import main
 from lightning_async_ckpt.format.manifest import MANIFEST
 from lightning_async_ckpt.format.styles import FOLDER
 from tests.support import assert_same, run
@@ -60,6 +62,10 @@ def test_a_notice_to_one_rank_loses_nothing_and_the_folders_are_stocks(name, s3,
         for file in path.glob("*.safetensors"):
             assert (stored / path.name / file.name).read_bytes() == file.read_bytes()
     assert len(list(stored.glob("checkpoint-*"))) == 2 and bool(names_in(stored / "final")) != ("sharded" in name)
+    for folder in (stored / "continuous-6.ckpt", stored / "checkpoint-6"):
+        assert main(["verify", str(folder)]) == 0
+        assert main(["export", str(folder), f"{folder.name}.safetensors"]) == 0
+        assert any("attn.c_attn" in key for key in load_file(f"{folder.name}.safetensors"))
     if name == "ZeRO-2":
         load = transformers.GPT2LMHeadModel.from_pretrained
         best = min((tmp_path / "stock").glob("checkpoint-*"))
