@@ -30,7 +30,7 @@ _CONCURRENCY = 16
 # As Hugging Face names a model's weights or an adapter's, in one file or several.
 _WEIGHT_FILES = [
     re.compile(rf"{stem}(-\d+-of-\d+)?\.{suffix}")
-    for stem in ("(pytorch_)?model", "adapter_model")
+    for stem in ("(pytorch_)?model", "adapter_model", "pytorch_model_fsdp")
     for suffix in ("safetensors", "bin")
 ]
 # Common among hyperparameters, and they only hold values. Python 3.13 pickles paths under `pathlib._local`.
