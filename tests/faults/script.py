@@ -86,10 +86,6 @@ class Faults(pl.Callback):
     def on_train_end(self, trainer, module):
         note(weights=jobs.weights_of(module))
 
-    def on_fit_end(self, trainer, module):
-        if not self.count:  # a finished run has no `on_train_end`
-            self.on_train_end(trainer, module)
-
 
 def train(name, url, ranks, workers, epochs, upload_interval):
     asked = json.loads(Path(os.environ["FAULTS"], "faults.json").read_text())

@@ -5,6 +5,7 @@
 
 import os
 import random
+import shutil
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -138,6 +139,10 @@ def compare(seed):
         action = kill if kills else saving.save_and_stop if told == rank else lambda: None
         if actual := start(script, "ours", journal, Interrupting(moment, count, action), saving):
             break
+        if rank == 0 and not any(Path("ours/run").glob("*.ckpt")):
+            # With nothing to resume, the next job is a new one, and would put "-v1" in its files' names.
+            for name in script.checkpoints:
+                shutil.rmtree(Path("ours", name), ignore_errors=True)
     actual = actual or start(script, "ours", journal, Interrupting(), Saving("ours/run", by_epoch))
     # A kill repeats what came after the last save, and a notice the batches of the validation that it has cut short.
     assert_equal(once_each(journal), once_each(unbroken))
