@@ -62,7 +62,7 @@ def draw(seed):
         options["val_check_interval"] = rng.choice((0.5, {"seconds": 3} if HAS_2_6 else 0.4))
     script.callbacks = rng.sample(list(CALLBACKS), rng.randint(0, 4))
     # Each of these takes over the weights or the optimizer. Twelve seeds in a row have them all.
-    exclusive = [*EXCLUSIVE, *[None] * 5][seed % 12] if ranks == 1 else rng.choice((None, None, *ON_RANKS))
+    exclusive = [*EXCLUSIVE, *[None] * 6][seed % 12] if ranks == 1 else rng.choice((None, None, *ON_RANKS))
     script.callbacks += [exclusive] if exclusive in EXCLUSIVE else []
     script.manual &= exclusive in (None, "swapping")
     rng.shuffle(script.callbacks)
@@ -74,6 +74,8 @@ def draw(seed):
 
 def _make_valid(script):
     options, names = script.options, script.callbacks
+    if not HAS_2_6 and "rate" in names:  # its search would use up the first epoch's data
+        script.loader = script.loader.replace("iterable", "shuffled")
     if script.ranks > 1:
         options.pop("enable_progress_bar", None)  # it computes metrics on rank 0 alone
         script.loader = script.loader.replace("weighted", "shuffled").replace("stateful", "generator")
@@ -281,11 +283,18 @@ class Swapping(pl.Callback):
             parameter.data.copy_(trained)
 
 
+class Pruning(shipped.ModelPruning):
+    def filter_parameters_to_prune(self, found=()):
+        """Lightning 2.5 also finds the `weight` of a MeanMetric."""
+        return [(module, name) for module, name in found if isinstance(getattr(module, name), torch.nn.Parameter)]
+
+
 def _pruning(rng):
     flags = ("use_global_unstructured", "make_pruning_permanent", "use_lottery_ticket_hypothesis")
     flags += ("resample_parameters", "prune_on_train_epoch_end")
     kind = rng.choice(("l1_unstructured", "random_unstructured"))
-    return shipped.ModelPruning(kind, amount=0.2, **{flag: rng.random() < 0.6 for flag in flags})
+    options = {flag: rng.random() < 0.6 for flag in flags}
+    return Pruning(kind, amount=0.2, **options)
 
 
 CALLBACKS = {

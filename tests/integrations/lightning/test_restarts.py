@@ -112,7 +112,7 @@ def test_an_early_stop_that_waits_for_min_epochs_is_remembered():
 
 
 def test_a_run_that_max_time_has_ended_goes_on_when_given_more():
-    ended = [start_job(Noisy(), max_time={"seconds": seconds}).global_step for seconds in (0.05, 0.05, 3600)]
+    ended = [start_job(Noisy(), max_time={"seconds": seconds}).global_step for seconds in (0.002, 0.002, 3600)]
     assert ended[0] == ended[1] < ended[2]
 
 

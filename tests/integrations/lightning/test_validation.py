@@ -89,11 +89,13 @@ def test_a_warning_during_a_validation_is_saved_and_the_validation_goes_on():
             self.asked += 1
             return self.asked == 6 + 3
 
-    warned = fit(folder="run", notice=Warned())
+    saved_after = []
+    counting = Hook(on_save_checkpoint=lambda made: saved_after.append(made.lightning_module.batches))
+    warned = fit(counting, folder="run", notice=Warned())
     resumed = Validating()
     made = trainer(None, ContinuousCheckpoint("fork"), max_epochs=2, limit_val_batches=1.0, enable_checkpointing=False)
     made.fit(resumed, shuffled(24), DataLoader(Stream(20)), ckpt_path="run/continuous-6.ckpt")
-    assert warned.batches == 40 and warned.scores == resumed.scores == fit().scores
+    assert saved_after == [3, 40] and warned.scores == resumed.scores == fit().scores
 
 
 def _two_ranks_with_loaders_of_other_lengths():

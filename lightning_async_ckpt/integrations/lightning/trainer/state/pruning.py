@@ -23,7 +23,7 @@ def _targets(trainer: Any) -> Iterator[tuple[str, Any, str, Any]]:
 def capture(trainer: Any) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for key, module, name, original in _targets(trainer):
-        state[key] = saved = {}
+        saved: dict[str, Any] = state.setdefault(key, {})
         parameter = getattr(module, f"{name}_orig", None)
         if parameter is not None:
             saved |= {"unmasked": parameter.detach(), "mask": getattr(module, f"{name}_mask").bool()}
@@ -50,7 +50,7 @@ def restore(trainer: Any, state: dict[str, Any]) -> None:
     for key, module, name, original in _targets(trainer):
         saved, device = state.get(key, {}), getattr(module, name).device
         if "mask" in saved:
-            prune.custom_from_mask(module, name, saved["mask"].to(device))  # type: ignore[no-untyped-call]
+            prune.custom_from_mask(module, name, saved["mask"].to(device))
         if "masked" in saved:
             setattr(module, name, saved["masked"].to(device))
         if original is not None and "original" in saved:
