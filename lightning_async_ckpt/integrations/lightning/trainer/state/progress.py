@@ -130,6 +130,7 @@ class Progress:
             trainer.should_stop |= self._has_stopped(record)
         if record and "setups" in record:
             self.training_setup.restore(record["setups"][0])
+        if record and "setups" in record and trainer.enable_validation:
             trainer.validating = True
             self.validation_setup.restore(record["setups"][1])
             trainer.training = True
