@@ -10,6 +10,7 @@ import torch
 from accelerate import DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from common import config, digest, say
+from transformers import TrainerCallback
 
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.huggingface import attach
@@ -45,13 +46,24 @@ def make(output_dir, *callbacks):
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     return make_trainer(
-        *callbacks, model=model, data=Stream(16) if config.get("iterable") else samples(30), **arguments
+        LastWeights(), *callbacks, model=model, data=Stream(16) if config.get("iterable") else samples(30), **arguments
     )
 
 
+def own_weights(model):
+    parts = [getattr(parameter, "ds_tensor", parameter) for parameter in model.parameters()]
+    return digest(getattr(part, "to_local", part.detach)() for part in parts)
+
+
+class LastWeights(TrainerCallback):
+    """Those from before the best model is loaded."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        LastWeights.digest = own_weights(model)
+
+
 def outcome(trainer):
-    parts = [getattr(parameter, "ds_tensor", parameter) for parameter in trainer.model.parameters()]
-    return {"weights": digest(getattr(part, "to_local", part.detach)() for part in parts), "logs": history(trainer)}
+    return {"last": LastWeights.digest, "weights": own_weights(trainer.model), "logs": history(trainer)}
 
 
 def with_trainer():

@@ -28,7 +28,7 @@ def fsdp(kind):
 
 GATHERED = zero(3, stage3_gather_16bit_weights_on_model_save=True)
 JOBS = {
-    "DDP": (3, {"arguments": BEST | {"gradient_accumulation_steps": 2}}),
+    "DDP": (3, {"arguments": BEST | {"gradient_accumulation_steps": 2, "ddp_find_unused_parameters": False}}),
     "DDP with an iterable": (2, {"arguments": SAVING, "iterable": True}),
     "ZeRO-2": (2, {"arguments": BEST | {"deepspeed": zero(2)}}),
     "ZeRO-3": (2, {"arguments": SAVING | {"deepspeed": zero(3)}}),
