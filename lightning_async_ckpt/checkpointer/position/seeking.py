@@ -40,7 +40,10 @@ class Seeker:
                 follower.load(each, goes_on=False)
                 if self._states[at] is not None:
                     self._load_state(at)
-                    follower.revive(wrappers.torch_loader(self._members[at]))
+                # Persistent workers start now, or they would see what the next epoch's start sets on the dataset.
+                loader = wrappers.torch_loader(self._members[at])
+                if self._states[at] is not None or wrappers.is_persistent(loader):
+                    follower.revive(loader)
         self._loaders.others.restore(self._record.get("others", []))
         wrappers.set_pass_counts(self._members, self._record.get("pass_counts", ()))
 
