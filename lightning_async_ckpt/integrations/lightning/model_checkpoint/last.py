@@ -83,8 +83,9 @@ def candidates(saver: Saver, trainer: Any, is_asked_for: bool) -> Iterator[str]:
                 'ckpt_path="last" is set, but there is no last checkpoint available. None will be loaded.%s', hint
             )
         return
-    # A damaged file has no stamp, and counts by its time in the store. Of equal ones, the first is named "last".
-    newest = max(lasts, key=lambda found: found.taken)
+    # A damaged file has no stamp, and counts by its time in the store, which S3 rounds down to a second.
+    # Of equal ones, the first is named "last".
+    newest = max(lasts, key=lambda found: found.taken + (found.state == "corrupt"))
     yield from dict.fromkeys([newest.url, *(entry.url for entry in others), *(found.url for found in lasts)])
 
 
