@@ -40,7 +40,7 @@ class Run:
 
     def stored(self):
         found = catalog.find_all(Access(self._server.options).store(self.url), self.url)
-        return {each.url: each.stamp.step for each in found if each.state == "committed"}
+        return {each.url: each.stamp.step for each in found if each.state == "committed" and each.stamp}
 
     @contextmanager
     def started(self, **plan):
