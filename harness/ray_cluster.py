@@ -31,6 +31,7 @@ if "WARM_WORKERS" in os.environ:
 main()
 """
 _PRELOADED = ("ray.train.torch", "ray.train.lightning", "ray.tune", "ray.data", "pyarrow.fs")
+_RETRIES = 3
 SERVERS = {}  # of warm Pythons that have imported Ray with a cluster's variables, by its RAY_ADDRESS
 
 
@@ -86,9 +87,17 @@ def _workers_from(server, home):
             listener.shutdown()
 
 
-def _start_node(home, index, port, cpus, env):
+def _start_node(*arguments):
+    """Ray gives a node's parts a fixed 15 to 30 s to come up, which a busy machine may miss."""
+    for _ in range(_RETRIES):
+        with suppress(RuntimeError):
+            return _start_node_once(*arguments)
+    return _start_node_once(*arguments)
+
+
+def _start_node_once(home, index, port, cpus, env):
     scratch, log = home / f"tmp{index}", home / f"node{index}.log"
-    scratch.mkdir()
+    scratch.mkdir(exist_ok=True)
     command = [sys.executable, "-c", _RAY_START, "start", "--block", f"--node-ip-address=127.0.0.{index + 2}"]
     command += [f"--num-cpus={cpus}", "--object-store-memory=1000000000", "--disable-usage-stats"]
     command += ["--min-worker-port=0", "--max-worker-port=0"]

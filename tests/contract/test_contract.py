@@ -72,7 +72,8 @@ class Run:
 
 
 def _in_one_worker(adapter):
-    return pytest.param(adapter, marks=pytest.mark.xdist_group(f"contract-{adapter}"))
+    group = "ray" if adapter.startswith("ray") else adapter  # which share a cluster
+    return pytest.param(adapter, marks=pytest.mark.xdist_group(f"contract-{group}"))
 
 
 @pytest.fixture(scope="module", params=map(_in_one_worker, ADAPTERS))
