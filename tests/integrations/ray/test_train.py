@@ -266,6 +266,13 @@ def test_the_manuals_page(cluster, s3):
     assert len([key for key in s3.keys("runs/") if key.endswith("/checkpoint.ckpt")]) == 2
 
 
+def test_restarted_workers_go_on_with_the_rows_of_ray_data_that_the_epoch_has_not_seen(cluster, tmp_path):
+    run("ray_data.py", env=cluster, folder=str(tmp_path))
+    workers = [[*map(json.loads, (tmp_path / f"rows{rank}").read_text().splitlines())] for rank in range(2)]
+    assert [[is_first for is_first, _ in steps] for steps in workers] == [[True] * 11 + [False] * 5] * 2
+    assert sorted(row for steps in workers for _, rows in steps[8:] for row in rows) == list(range(64))
+
+
 # Last, because a node stays drained.
 @pytest.mark.skipif(not hasattr(ray.train, "get_preemption_info"), reason="this Ray gives no notice")
 def test_rays_preemption_notice_makes_one_save(driver, s3):
@@ -274,10 +281,3 @@ def test_rays_preemption_notice_makes_one_save(driver, s3):
         (kept,) = started.succeed().said("kept")
     ((_, metrics),) = kept
     assert 2 <= metrics["step"] == s3.load(checkpoint_keys(s3)[0])["global_step"]
-
-
-def test_restarted_workers_go_on_with_the_rows_of_ray_data_that_the_epoch_has_not_seen(cluster, tmp_path):
-    run("ray_data.py", env=cluster, folder=str(tmp_path))
-    workers = [[*map(json.loads, (tmp_path / f"rows{rank}").read_text().splitlines())] for rank in range(2)]
-    assert [[is_first for is_first, _ in steps] for steps in workers] == [[True] * 11 + [False] * 5] * 2
-    assert sorted(row for steps in workers for _, rows in steps[8:] for row in rows) == list(range(64))
