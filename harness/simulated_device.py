@@ -88,19 +88,17 @@ class Stream:
 
 
 class _Fills(TorchDispatchMode):
-    """Notes whether the block would launch a kernel that fills new memory."""
+    """Notes the memory that the block's kernels would write, which may also be those of a finalizer."""
 
-    seen = False
+    def __init__(self):
+        super().__init__()
+        self.written = set()
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         result, name = operation(*arguments, **keywords or {}), operation.overloadpacket.__name__
-        if "empty" in name or name == "resize_":
-            is_deterministic = torch.are_deterministic_algorithms_enabled()
-            self.seen |= bool(
-                result.numel() and is_deterministic and torch.utils.deterministic.fill_uninitialized_memory
-            )
-        else:
-            self.seen |= name != "set_"
+        fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory
+        if type(result) is torch.Tensor and (fills if "empty" in name or name == "resize_" else name != "set_"):
+            self.written |= {result.untyped_storage()} if result.numel() else set()
         return result
 
 
@@ -318,7 +316,7 @@ class SimulatedDevice:
         with _Fills() as fills:
             tensor = devices.uninitialized(size, torch.device("cpu"))
         tensor.fill_(POISON)
-        if fills.seen:
+        if tensor.untyped_storage() in fills.written:
             self.side.add(size / DEVICE_RATE, lambda: tensor.fill_(0xFF))
         self._clones.add(tensor.untyped_storage())
         self._ever_reserved += size

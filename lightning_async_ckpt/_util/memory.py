@@ -41,8 +41,8 @@ def view_of(address: int, size: int) -> memoryview:
 @contextmanager
 def without_collections() -> Iterator[None]:
     """Around work that makes objects for each tensor. Python would search its whole heap for cycles again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or a thread could turn it off just after another has turned it on for good
+        gc.disable()
     try:
         yield
     finally:
