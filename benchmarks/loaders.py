@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import multiprocessing
 import random
 import resource
 import time
@@ -67,34 +66,27 @@ def continuous_epochs(loader):
         yield from run.continuous(loader)
 
 
-def serve(epochs, batches, pipe):
-    """Each kind has a process of its own, so that the plain ones never have the package's hooks."""
-    stream = epochs(loader_of(32 * batches))
-    while pipe.recv():
-        started, cpu = time.perf_counter(), cpu_seconds()
-        for _ in range(batches):
-            next(stream)
-        pipe.send((time.perf_counter() - started, cpu_seconds() - cpu))
-    stream.close()
+def measure(stream, batches):
+    started, cpu = time.perf_counter(), cpu_seconds()
+    for _ in range(batches):
+        next(stream)
+    return time.perf_counter() - started, cpu_seconds() - cpu
 
 
 def throughput(arguments):
-    """The kinds take turns, an epoch each, with the workers' start and end. The steps do no work."""
+    """The kinds take turns, an epoch each, with the workers' start and end. The steps do no work.
+
+    They share a process, since two plain ones differ by 15%. So the plain loader also passes through the idle hooks.
+    """
     kinds = {"Without the package": plain_epochs, "The same again, as a control": plain_epochs}
     kinds |= {"With its workers' RNG states kept": followed_epochs, "Through `continuous()`": continuous_epochs}
-    forks, pipes, processes = multiprocessing.get_context("fork"), {}, []
-    for name, epochs in kinds.items():
-        pipes[name], theirs = forks.Pipe()
-        processes.append(forks.Process(target=serve, args=(epochs, arguments.batches, theirs)))
-        processes[-1].start()
-        theirs.close()
+    streams = {name: epochs(loader_of(32 * arguments.batches)) for name, epochs in kinds.items()}
     results = {name: [] for name in kinds}
     for _ in range(1 + arguments.rounds):  # the first warms up
-        for name in random.sample(list(kinds), len(kinds)):
-            pipes[name].send(True)
-            results[name].append(pipes[name].recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False), process.join()
+        for name in random.Random().sample(list(kinds), len(kinds)):
+            results[name].append(measure(streams[name], arguments.batches))
+    for stream in streams.values():
+        stream.close()
     rows, plain = [], results["Without the package"][1:]
     for name, (_, *epochs) in results.items():
         shares = [theirs / ours for (theirs, _), (ours, _) in zip(plain, epochs, strict=True)]
@@ -125,8 +117,8 @@ def seek(arguments):
 def main():
     parts = {part.__name__: part for part in (throughput, seek)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=800, help="in an epoch, for the throughput")
-    parser.add_argument("--rounds", type=int, default=12, help="of an epoch of each kind")
+    parser.add_argument("--batches", type=int, default=300, help="in an epoch, for the throughput")
+    parser.add_argument("--rounds", type=int, default=16, help="of an epoch of each kind")
     parser.add_argument("--samples", type=int, default=1_000_000, help="ahead of the place")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
