@@ -85,6 +85,9 @@ def test_private_attributes_are_where_we_expect_them(package):
     assert "to_run" in inspect.signature(L.Fabric._wrap_with_setup).parameters
 
 
+LOADER_HOOKS = {"_iterate", "_init", "_next"}  # there once any run of this process has been continuous
+
+
 def our_functions_in(action):
     called = set()
 
@@ -109,9 +112,6 @@ def our_functions_in(action):
 
 
 @pytest.mark.filterwarnings("ignore")
-LOADER_HOOKS = {"_iterate", "_init", "_next"}  # there once any run of this process has been continuous
-
-
 def test_a_trainer_without_the_plugin_is_untouched(caplog):
     AsyncS3CheckpointIO()
     made = trainer(None, ModelCheckpoint("run", save_last="link"))
