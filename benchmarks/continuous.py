@@ -25,6 +25,7 @@ from lightning_async_ckpt.checkpointer.record.goodness import Goodness
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model
 from lightning_async_ckpt.core import lifecycle
+from lightning_async_ckpt.integrations.lightning.trainer.checkpointer import TrainerCheckpointer
 
 from .common import MB, QUIET, milliseconds, print_table, store
 
@@ -142,7 +143,7 @@ def _idle_rank(rank, port, folder):
         return timed
 
     callback = ContinuousCheckpoint(folder)
-    wrap(callback, "_after_batch", timing("ours"))
+    wrap(TrainerCheckpointer, "after_train_batch", timing("ours"))
     Trainer(strategy="ddp", devices=2, callbacks=[callback], max_steps=500, **QUIET).fit(Tiny(), range(10**9))
     os.environ["WORLD_SIZE"] = "2"
     stock = Trainer(strategy="ddp", devices=2, max_steps=500, **QUIET)
