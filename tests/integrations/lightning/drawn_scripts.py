@@ -93,6 +93,10 @@ def _make_valid(script):
         options.update({"val_check_interval": 2} if "val_check_interval" in options else {})
     if script.scheduler == "one_cycle" and (script.loader == "iterable" or {"backbone", "batch_size"} & set(names)):
         script.scheduler = "step"
+    if "pruning" in names and options.get("precision") == "64-true":  # its copies keep their 32 bits
+        del options["precision"]
+    if isinstance(options.get("val_check_interval"), dict) and {"stop_on_loss", "stop_on_score"} & set(names):
+        options["val_check_interval"] = 2  # EarlyStopping fails on one that is a time
     if "backbone" in names and script.scheduler:
         script.scheduler = "plateau"  # the others know of one parameter group only
 
