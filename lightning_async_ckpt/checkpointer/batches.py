@@ -85,6 +85,7 @@ class ContinuousBatches:
             raise
         finally:
             watch.close()
+            loop.data.iterator = iter(())  # left to the cycle collector, each of its workers takes 5 s to end
 
     def _batches_left(self, watch: StepWatch) -> Iterator[Any]:
         loop, first_batch = self._loop, self.batches

@@ -1,6 +1,7 @@
 """Plain PyTorch. The oracle is the same loop without this package."""
 
 import math
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -131,6 +132,14 @@ def test_a_named_save_is_a_stock_file_at_which_another_run_can_begin():
     assert_same(expected["net"], job.net.state_dict())
     assert over_batches(2, epochs=1, start="first/best.ckpt").state["seen"] == 12
     assert over_batches(2, epochs=1, start="first/best.ckpt").state["seen"] == 20
+
+
+def test_a_loop_that_ends_in_mid_epoch_ends_its_loaders_workers():
+    job, others = Job(), set(multiprocessing.active_children())
+    with Checkpointer("run", job.state) as run:
+        for batch in run.continuous(shuffled(num_workers=1), steps=2):
+            job.train(batch)
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_misuse_is_named():
