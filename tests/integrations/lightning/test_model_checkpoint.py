@@ -161,6 +161,13 @@ class UploadingLogger(CSVLogger):
         self.steps.append(torch.load(checkpoint_callback.best_model_path)["global_step"])
 
 
+def test_a_logger_hears_of_a_checkpoint_that_commits_during_the_next_save():
+    io, logger = AsyncS3CheckpointIO(bandwidth="1MB"), UploadingLogger()
+    await_earlier = Hook(on_save_checkpoint=lambda trainer: [ticket.wait() for ticket in io.saver.pending()])
+    fit(io, ModelCheckpoint("run", every_n_train_steps=1), await_earlier, logger=logger, max_epochs=1)
+    assert logger.steps == [1, 2, 3, 4]
+
+
 def test_loggers_see_committed_files_and_get_the_figures(caplog):
     logger = UploadingLogger()
     fit(AsyncS3CheckpointIO(), ModelCheckpoint("run", every_n_train_steps=1), logger=logger)

@@ -19,11 +19,12 @@ def notify_on_commit(run: TrainingRun, ticket: Ticket | None, callback: Any, log
     as_it_was, operations = copy.copy(callback), run.saver.operations
     as_it_was.best_k_models = dict(callback.best_k_models)
     hold = operations.ledger.hold()  # a logger may upload any file that the callback knows now
+    hooks = [(logger, logger.after_save_checkpoint) for logger in loggers]  # a later save hides them while it runs
 
     def notify(ended: Ticket | None) -> None:
         try:
-            for logger in loggers if ended is None or ended.state == "committed" else ():
-                logger.after_save_checkpoint(as_it_was)
+            for logger, hook in hooks if ended is None or ended.state == "committed" else ():
+                hook(as_it_was)
                 _log_urls(logger, as_it_was)
         finally:
             operations.release(hold)
