@@ -89,9 +89,7 @@ def _seaweedfs(folder, port):
     arguments += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0", "-master.telemetry=false"]
     for part in ("master", "volume", "filer"):
         arguments += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
-    return [*arguments, "-volume.max=5000", "-master.volumeSizeLimitMB=256", "-master.peers=none"], {
-        "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"
-    }
+    return [*arguments, "-volume.max=5000", "-master.volumeSizeLimitMB=256"], {}
 
 
 def _certify(folder):
