@@ -118,7 +118,7 @@ class Line:
             return []
         kept = [saved for saved in stored if saved.name in self.record.milestones]
         kept = _with_milestones(kept, [s for s in stored if s.attempt == self.attempt], self.record.keep_every)
-        staying = self._reserved.union(s.name for s in self._all() if s in kept or not s.is_rotated)
+        staying = self._reserved.union((s.name for s in kept), (s.name for s in self._all() if not s.is_rotated))
         obsolete = [s.name for s in self.candidates() if s.order < stored[-keep].order and s.name not in staying]
         for other in obsolete:
             del self._found[other]
