@@ -1,6 +1,7 @@
 """The interface of a store. Addresses are canonical URLs. Any method may raise StoreError."""
 
 import copy
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -149,6 +150,14 @@ class Store(ABC):
     @abstractmethod
     def children(self, folder: str) -> list[Entry]:
         """The files and folders directly in `folder`; none if it is missing."""
+
+    def first_children(self, folder: str, count: int) -> list[Entry]:
+        """Like `children`, but a store may stop after `count` of them."""
+        return self.children(folder)
+
+    def now(self, folder: str) -> float:
+        """The time by the clock that dates the files in `folder`, if the store tells it, and else by this machine's."""
+        return time.time()
 
     def walk(self, folder: str) -> list[Entry]:
         """Every file below `folder`. It follows no link to a folder."""

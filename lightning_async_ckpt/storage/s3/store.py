@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from email.utils import parsedate_to_datetime
+from itertools import islice
 from typing import Any
 
 from lightning_async_ckpt.errors import (
@@ -141,6 +143,14 @@ class S3Store(Store):
 
     def children(self, folder: str) -> list[Entry]:
         return list(self._list(folder, Delimiter="/"))
+
+    def first_children(self, folder: str, count: int) -> list[Entry]:
+        return list(islice(self._list(folder, Delimiter="/", MaxKeys=count), count))
+
+    def now(self, folder: str) -> float:
+        reply = self._call("ListObjectsV2", folder, Prefix=prefix_of(folder), MaxKeys=1)
+        date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
+        return parsedate_to_datetime(date).timestamp() if date else super().now(folder)
 
     def walk(self, folder: str) -> list[Entry]:
         return list(self._list(folder))
