@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 
     gc = command("gc", "Find abandoned uploads and uncommitted leftovers.", "a folder to search, or a spill_dir")
     gc.add_argument("--delete", action="store_true", help="delete them; without this, they are only listed")
-    age = _argument(parse_duration, "90s, 30m, 12h or 7d")
+    age = _argument(lambda text: parse_duration(text, may_be_zero=True), "90s, 30m, 12h or 7d")
     gc.add_argument("--older-than", type=age, default="1h", help="spare anything newer (default 1h, at least 1m)")
 
     doctor = command("doctor", "Check permissions, link speed, memory and versions, and suggest settings.", scratch)

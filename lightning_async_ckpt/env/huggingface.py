@@ -31,11 +31,14 @@ def _prepare(original: Callable[..., Any], accelerator: Any, *arguments: Any, **
     prepared = original(accelerator, *arguments, **keywords)
     if _OF_TRAINER not in vars(accelerator) and read_toggle():
         from .._util.reporting import log
+        from ..checkpointer.policies.policy import warn_of_idle_variables
         from ..integrations.huggingface.attach import attach, attached_to
 
         if not attached_to(accelerator):
             attach(accelerator).loaders.resumes_unasked = False
-            if read_continuous() and accelerator.is_main_process:
+            if accelerator.is_main_process:
                 cure = "Train on `attach(accelerator).continuous(loader)`."
-                log.warning("%s has no effect on a loop of your own. %s", CONTINUOUS, cure)
+                if read_continuous():
+                    log.warning("%s has no effect on a loop of your own. %s", CONTINUOUS, cure)
+                warn_of_idle_variables(cure)
     return prepared

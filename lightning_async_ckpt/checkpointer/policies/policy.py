@@ -1,9 +1,38 @@
 """The keywords that every adapter takes for its continuous checkpoints."""
 
 import math
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
 
+from lightning_async_ckpt._util import parsers
+from lightning_async_ckpt._util.parsers import option
+from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.errors import SettingsError
+from lightning_async_ckpt.settings import POLICY_VARIABLES, VARIABLE, Place, RunKeywords, Settings, check_variable_names
+
+_DTYPES = {"float32": "fp32 float", "float16": "fp16 half", "bfloat16": "bf16"}
+_DTYPE_NAMES = {alias: name for name, aliases in _DTYPES.items() for alias in (name, *aliases.split())}
+_SERVES = {"publish_interval": "publish", "publish_dtype": "publish", "watch_endpoint": "watch"}
+
+
+def _dtype(value: Any) -> str:
+    if (name := str(value).lower().removeprefix("torch.")) not in _DTYPE_NAMES:
+        raise ValueError
+    return _DTYPE_NAMES[name]
+
+
+def _endpoint(value: Any) -> str:
+    parts = urlsplit(text := str(value) if "://" in str(value) else f"http://{value}")
+    if parts.scheme != "http" or not parts.hostname or parts.port == 0 or parts.username or parts.path.strip("/"):
+        raise ValueError
+    return text.rstrip("/")
+
+
+_SHARE = parsers.number(float, math.ulp(0), math.nextafter(1, 0), "a share between 0 and 1, such as 0.01")
+_COUNT = parsers.number(int, 1, math.inf, "a whole number from 1")
 
 
 def check_counts(**counts: object) -> None:
@@ -14,32 +43,51 @@ def check_counts(**counts: object) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    overhead: float = 0.01
-    upload_interval: float = 60.0
-    keep: int = 2
-    keep_every: int | None = None
-    allow_changes: bool = False
+    """Build it with `Policy.read`. Times are in seconds. docs/reference/settings.md describes each field."""
 
-    def __post_init__(self) -> None:
-        def is_number(value: object) -> bool:
-            return isinstance(value, int | float) and not isinstance(value, bool)
+    overhead: float = option(0.01, _SHARE)
+    upload_interval: float = option(60.0, parsers.SECONDS)
+    keep: int = option(2, _COUNT)
+    keep_every: int | None = option(None, parsers.optional(_COUNT))
+    allow_changes: bool = option(False, parsers.FLAG)
+    hang_timeout: float | None = option(None, parsers.optional(parsers.DURATION))
+    publish: str | None = option(None, parsers.optional(parsers.PLACE))
+    publish_interval: float = option(600.0, parsers.DURATION)
+    publish_dtype: str | None = option(None, parsers.optional((_dtype, " or ".join(map(repr, _DTYPES)))))
+    watch: str | None = option(None, parsers.optional(parsers.choice("aws", "gcp", "azure")))
+    watch_endpoint: str | None = option(None, parsers.optional((_endpoint, "an address such as http://127.0.0.1:1338")))
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # by a keyword or a variable
 
-        checks = {
-            "overhead": (is_number(self.overhead) and 0 < self.overhead < 1, "a share between 0 and 1, such as 0.01"),
-            "upload_interval": (
-                is_number(self.upload_interval) and 0 <= self.upload_interval < math.inf,
-                "a number of seconds",
-            ),
-            "keep": (type(self.keep) is int and self.keep >= 1, "a whole number from 1"),
-            "keep_every": (
-                self.keep_every is None or (type(self.keep_every) is int and self.keep_every >= 1),
-                "a whole number of steps from 1, or None",
-            ),
-            "allow_changes": (type(self.allow_changes) is bool, "True or False"),
-        }
-        for name, (is_valid, expected) in checks.items():
-            if not is_valid:
-                raise SettingsError(f"{name}={getattr(self, name)!r} is not valid. Give {expected}.")
+    @classmethod
+    def read(cls, **keywords: Any) -> "Policy":
+        """From these keywords, or else from `LIGHTNING_ASYNC_CKPT_*` variables, or else the defaults."""
+        check_variable_names()
+        parsers.check_keywords(keywords, list(_PARSERS))
+        variables = parsers.read_variables(_PARSERS, VARIABLE)
+        chosen = {name: value for name, value in keywords.items() if value is not None}
+        values = variables | {name: parsers.parse(_PARSERS[name], value, name) for name, value in chosen.items()}
+        for name, served in _SERVES.items():
+            if variables.get(name) and not values.get(served):
+                log.warning("%s_%s has no effect without %s_%s.", VARIABLE, name.upper(), VARIABLE, served.upper())
+        return cls(**values, given=frozenset(values))
 
 
-DEFAULT = Policy()
+_PARSERS = parsers.of_options(Policy)
+
+
+def split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of the policy, and those of the settings."""
+    parsers.check_keywords(keywords, list(RunKeywords.__annotations__))
+    own = {name: value for name, value in keywords.items() if name in _PARSERS and value is not None}
+    return own, {name: value for name, value in keywords.items() if name not in _PARSERS}
+
+
+def read_policy_and_settings(url: Place | None, keywords: Mapping[str, Any]) -> tuple[Policy, Settings]:
+    own, settings = split(keywords)
+    return Policy.read(**own), Settings.read(url=url, **settings)
+
+
+def warn_of_idle_variables(cure: str) -> None:
+    """For a script that makes no continuous run."""
+    if idle := [name for name in POLICY_VARIABLES if os.environ.get(name)]:
+        log.warning("%s has no effect without continuous checkpoints. %s", " and ".join(idle), cure)

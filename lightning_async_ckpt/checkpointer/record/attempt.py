@@ -18,7 +18,7 @@ from lightning_async_ckpt.lineage import attempts, experiment, listing
 from lightning_async_ckpt.lineage.line import Line, Saved
 from lightning_async_ckpt.lineage.record import Record, Start
 from lightning_async_ckpt.recovery.fallback import load_first_whole
-from lightning_async_ckpt.settings import ALLOW_CHANGES, Place, read_allow_changes
+from lightning_async_ckpt.settings import ALLOW_CHANGES, Place
 from lightning_async_ckpt.storage import urls
 
 from ..policies.policy import Policy
@@ -55,7 +55,7 @@ class Attempt:
         self._run, self._subject, self._series, self._policy = run, subject, series, policy
         self.folder, self._follows_another = folds.place(series.folder, subject.earlier_runs, series.splits_folds)
         self._keep = policy.keep if series.is_rotated else sys.maxsize
-        self._allows_changes = policy.allow_changes or read_allow_changes()
+        self._allows_changes = policy.allow_changes
         self._is_offline = self._begins_anew = False
         self._line = Line(Record(), ())
         self._loaded: str | None = None

@@ -13,7 +13,7 @@ from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
 from lightning_async_ckpt.checkpointer.loop import LoopCheckpointer
-from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.core.options import SaveOptions
 from lightning_async_ckpt.core.saver import Saver
@@ -21,7 +21,7 @@ from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import NoCheckpointError
 from lightning_async_ckpt.format.styles import LIGHTNING_TAG
-from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
+from lightning_async_ckpt.settings import Place, PolicyKeywords, Settings, SettingsKeywords
 from lightning_async_ckpt.sharded.deepspeed import full_file, internals
 from lightning_async_ckpt.sharded.deepspeed.format import DeepSpeedFormat
 from lightning_async_ckpt.snapshot.capture import RankFiles
@@ -103,11 +103,7 @@ class EngineCheckpoints:
         epochs: int | None = None,
         steps: int | None = None,
         start: Place | None = None,
-        overhead: float = DEFAULT.overhead,
-        upload_interval: float = DEFAULT.upload_interval,
-        keep: int = DEFAULT.keep,
-        keep_every: int | None = DEFAULT.keep_every,
-        allow_changes: bool = False,
+        **policy: Unpack[PolicyKeywords],
     ) -> ContinuousBatches:
         """Wraps a DataLoader: restores the last checkpoint, yields the remaining batches, and saves between steps.
 
@@ -125,9 +121,9 @@ class EngineCheckpoints:
         def load(url: str) -> Any:
             return self._engine.load_checkpoint(url)[1]
 
-        policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
+        read = Policy.read(**policy)
         series = series_at(self._run, dirpath, "continuous")
-        checkpointer = LoopCheckpointer(self._run, save, load, series, policy, new_notice(), start=start)
+        checkpointer = LoopCheckpointer(self._run, save, load, series, read, new_notice(), start=start)
         self._attachment.callback(checkpointer.let_go)
         return ContinuousBatches(checkpointer, loader, epochs, steps, self._engine.gradient_accumulation_steps())
 

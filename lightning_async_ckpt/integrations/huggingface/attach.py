@@ -5,9 +5,9 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.policies.policy import read_policy_and_settings, split, warn_of_idle_variables
 from lightning_async_ckpt.errors import SettingsError
-from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords, read_continuous
+from lightning_async_ckpt.settings import CONTINUOUS, Place, RunKeywords, read_continuous
 
 from .accelerator import AcceleratorCheckpoints
 from .trainer import TrainerCheckpoints
@@ -20,12 +20,7 @@ def attach(
     url: Place | None = None,
     *,
     continuous: bool | None = None,
-    overhead: float = DEFAULT.overhead,
-    upload_interval: float = DEFAULT.upload_interval,
-    keep: int = DEFAULT.keep,
-    keep_every: int | None = DEFAULT.keep_every,
-    allow_changes: bool = False,
-    **settings: Unpack[SettingsKeywords],
+    **keywords: Unpack[RunKeywords],
 ) -> Any:
     """On every rank. Makes a `Trainer` or an `Accelerator` save in the background, to any store.
 
@@ -36,10 +31,7 @@ def attach(
     as `overhead` pays for and on SIGTERM, and resumes by itself; an Accelerator's loop gets that from `continuous(...)`
     of the object that this returns. The other keywords are those of `ContinuousCheckpoint`, and the settings.
     """
-    read, policy = (
-        Settings.read(url=url, **settings),
-        Policy(overhead, upload_interval, keep, keep_every, allow_changes),
-    )
+    policy, read = read_policy_and_settings(url, keywords)
     if not (continuous is None or isinstance(continuous, bool)):
         raise SettingsError(f"continuous={continuous!r} is not valid. Give True or False.")
     is_trainer = _is_a(target, "transformers.trainer", "Trainer")
@@ -47,8 +39,10 @@ def attach(
         raise SettingsError(f"attach takes a transformers.Trainer or an accelerate.Accelerator, not {target!r:.80}.")
     if is_trainer and continuous is None:
         continuous = read_continuous()
-        if not continuous and policy != DEFAULT:
-            raise SettingsError("overhead, upload_interval, keep, keep_every and allow_changes need continuous=True.")
+        if not continuous and (given := split(keywords)[0]):
+            raise SettingsError(f"The options of a continuous run ({', '.join(given)}) need continuous=True.")
+    if is_trainer and not continuous and target.is_world_process_zero():
+        warn_of_idle_variables(f"Set {CONTINUOUS}=1, or pass continuous=True to attach.")
     if earlier := attached_to(target):
         earlier.close()
     if is_trainer:

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 from typing_extensions import Unpack
 
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
-from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.errors import SettingsError
-from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
+from lightning_async_ckpt.settings import Place, PolicyKeywords, Settings, SettingsKeywords
 
 from . import patches
 from .checkpoint_io import PluginBase, plugin_of
@@ -44,11 +44,7 @@ class AsyncS3CheckpointIO(PluginBase):
         steps: int | None = None,
         start: Place | None = None,
         batches_per_step: int = 1,
-        overhead: float = DEFAULT.overhead,
-        upload_interval: float = DEFAULT.upload_interval,
-        keep: int = DEFAULT.keep,
-        keep_every: int | None = DEFAULT.keep_every,
-        allow_changes: bool = False,
+        **policy: Unpack[PolicyKeywords],
     ) -> ContinuousBatches:
         """Wraps a DataLoader: restores the last checkpoint, yields the remaining batches, and saves between steps.
 
@@ -56,11 +52,11 @@ class AsyncS3CheckpointIO(PluginBase):
 
         `state` is as for `fabric.save`. The other keywords are those of `Checkpointer` and its `continuous`.
         """
-        policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
+        read = Policy.read(**policy)
         if plugin_of(fabric) is not self:
             raise SettingsError("This needs the Fabric that has this plugin: Fabric(plugins=[io]).")
         batches: ContinuousBatches = fabric._continuous(
-            state, loader, dirpath, policy, start, epochs=epochs, steps=steps, batches_per_step=batches_per_step
+            state, loader, dirpath, read, start, epochs=epochs, steps=steps, batches_per_step=batches_per_step
         )
         return batches
 

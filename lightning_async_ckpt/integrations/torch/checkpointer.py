@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from lightning_async_ckpt.checkpointer.batches import ContinuousBatches
 from lightning_async_ckpt.checkpointer.loop import LoopCheckpointer
-from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
+from lightning_async_ckpt.checkpointer.policies.policy import read_policy_and_settings
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.step_watch import StepWatch
 from lightning_async_ckpt.checkpointer.subject import Extras, Options
@@ -19,7 +19,7 @@ from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import SettingsError
-from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords
+from lightning_async_ckpt.settings import Place, RunKeywords
 from lightning_async_ckpt.storage import urls
 
 from ..ray.worker import new_notice, series_at
@@ -47,16 +47,11 @@ class Checkpointer(LoopCheckpointer):
         state: MutableMapping[str, Any],
         *,
         start: Place | None = None,
-        overhead: float = DEFAULT.overhead,
-        upload_interval: float = DEFAULT.upload_interval,
-        keep: int = DEFAULT.keep,
-        keep_every: int | None = DEFAULT.keep_every,
-        allow_changes: bool = False,
         weights_only: bool = True,
-        **settings: Unpack[SettingsKeywords],
+        **keywords: Unpack[RunKeywords],
     ) -> None:
-        policy = Policy(overhead, upload_interval, keep, keep_every, allow_changes)
-        self._plain, self.saver = PlainState.of(state, weights_only), Saver(Settings.read(url=url, **settings))
+        policy, settings = read_policy_and_settings(url, keywords)
+        self._plain, self.saver = PlainState.of(state, weights_only), Saver(settings)
         run = TrainingRun(self.saver, Ranks.current(), self._plain.trained)
         series = series_at(run, url, "Checkpointer", self._metrics)
         super().__init__(run, self._save, self._load, series, policy, new_notice(), state, start)

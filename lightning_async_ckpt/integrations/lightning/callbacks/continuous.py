@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_async_ckpt.checkpointer.policies.policy import DEFAULT, Policy
+from typing_extensions import Unpack
+
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.record import folds
 from lightning_async_ckpt.checkpointer.record.attempt import newest_first
 from lightning_async_ckpt.checkpointer.series import Series
 from lightning_async_ckpt.integrations.ray.worker import new_notice
-from lightning_async_ckpt.settings import Place
+from lightning_async_ckpt.settings import Place, PolicyKeywords
 from lightning_async_ckpt.storage.registry import as_url
 
 from ..checkpoint_io import PluginBase, plugin_of
@@ -29,18 +31,9 @@ class ContinuousCheckpoint(CheckpointerCallback):
     It refuses to resume another experiment. With `allow_changes`, it goes on with the script's new optimizer settings.
     """
 
-    def __init__(
-        self,
-        dirpath: Place | None = None,
-        *,
-        overhead: float = DEFAULT.overhead,
-        upload_interval: float = DEFAULT.upload_interval,
-        keep: int = DEFAULT.keep,
-        keep_every: int | None = DEFAULT.keep_every,
-        allow_changes: bool = False,
-    ) -> None:
+    def __init__(self, dirpath: Place | None = None, **policy: Unpack[PolicyKeywords]) -> None:
         self.dirpath = dirpath and (as_url(dirpath) or dirpath)
-        self._policy, self._notice = Policy(overhead, upload_interval, keep, keep_every, allow_changes), new_notice()
+        self._policy, self._notice = Policy.read(**policy), new_notice()
 
     def save_and_stop(self) -> None:
         """Save at the end of the current step and exit with 143, as on SIGTERM. Call it from any thread of any rank."""

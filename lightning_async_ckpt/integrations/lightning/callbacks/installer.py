@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch.callbacks import Callback
 
 from lightning_async_ckpt._util.reporting import log, show_log
+from lightning_async_ckpt.checkpointer.policies.policy import warn_of_idle_variables
 from lightning_async_ckpt.errors import CheckpointError, redact
 from lightning_async_ckpt.settings import CONTINUOUS, NEED_THE_VARIABLE, VARIABLE, read_continuous, read_toggle
 
@@ -56,7 +57,13 @@ class Installer(Callback):
             )
         else:
             log.warning("%s is set, but this Trainer has its own %s, which stays.", VARIABLE, current)
+        if switch and plugin_of(trainer) and trainer.is_global_zero and not _has_run(others):
+            warn_of_idle_variables(f"Add a ContinuousCheckpoint, or set {VARIABLE} and {CONTINUOUS}=1.")
         trainer.callbacks = others
+
+
+def _has_run(callbacks: list[Any]) -> bool:
+    return any(isinstance(callback, NeedsPlugin) for callback in callbacks)
 
 
 class NeedsPlugin(Installer):
@@ -100,3 +107,4 @@ class FabricSwitch:
             log.info("%s is on: Fabric saves to URLs in the background; %s.", VARIABLE, redact(local))
             if read_continuous():
                 log.warning("%s has no effect on a loop of your own. Train on `io.continuous(...)`.", CONTINUOUS)
+            warn_of_idle_variables("Train on `io.continuous(...)`.")

@@ -6,12 +6,12 @@ from typing import Any
 from typing_extensions import Unpack
 
 from lightning_async_ckpt.checkpointer.policies.intervals import Intervals
-from lightning_async_ckpt.checkpointer.policies.policy import Policy, check_counts
+from lightning_async_ckpt.checkpointer.policies.policy import Policy, check_counts, split
 from lightning_async_ckpt.checkpointer.subject import Extras
 from lightning_async_ckpt.errors import CheckpointError, SettingsError
 from lightning_async_ckpt.integrations.ray.series import CHECKPOINT_NAME, RaySeries
 from lightning_async_ckpt.integrations.ray.worker import is_ray_worker, new_notice
-from lightning_async_ckpt.settings import Place, Settings, SettingsKeywords, read_continuous
+from lightning_async_ckpt.settings import Place, RunKeywords, Settings, read_continuous
 
 from ..callbacks.checkpointer import CheckpointerCallback
 from ..checkpoint_io import PluginBase
@@ -38,13 +38,11 @@ class RayAsyncReportCallback(CheckpointerCallback):
         every_n_epochs: int | None = None,
         every_n_train_steps: int | None = None,
         train_time_interval: timedelta | None = None,
-        overhead: float | None = None,
-        upload_interval: float | None = None,
-        allow_changes: bool = False,
         resume: bool = True,
         url: Place | None = None,
-        **settings: Unpack[SettingsKeywords],
+        **keywords: Unpack[RunKeywords],
     ) -> None:
+        policy, settings = split(keywords)
         self._settings: dict[str, Any] = {"url": url, **settings}
         self._has_own_settings = Settings.read(**self._settings) != Settings.read()
         check_counts(
@@ -54,9 +52,8 @@ class RayAsyncReportCallback(CheckpointerCallback):
         )
         if not isinstance(train_time_interval, timedelta | None):
             raise SettingsError(f"train_time_interval={train_time_interval!r} is not valid. Give a timedelta.")
-        given = {"overhead": overhead, "upload_interval": upload_interval}
-        budget: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        self._policy = Policy(allow_changes=allow_changes, **budget)
+        self._policy = Policy.read(**policy)
+        budget = self._policy.given & {"overhead", "upload_interval"}
         if not is_ray_worker():
             raise CheckpointError(
                 "RayAsyncReportCallback works only inside the training function of a TorchTrainer (Ray Train V2). "
