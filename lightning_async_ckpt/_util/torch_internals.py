@@ -4,6 +4,7 @@ import inspect
 import io
 import os
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ import torch
 from torch import _weights_only_unpickler
 
 from ..errors import CorruptCheckpointError
+from . import plain_pickles
 from .memory import without_collections
 
 _TYPED_STORAGES = {
@@ -151,11 +153,14 @@ class _LoadedArchive:
         return 0
 
     def get_storage_from_record(self, name: str, size: int, kind: type) -> torch.Tensor:
+        return as_bytes(self.take(name, size))
+
+    def take(self, name: str, size: int) -> torch.UntypedStorage:
         # Popped, so that a storage that moves to a device frees its host memory at once.
         storage = self._storages.pop(name, None) if size else torch.UntypedStorage(0)
         if storage is None or storage.nbytes() != size:
             raise CorruptCheckpointError(f"{self._url} is corrupt: record {name} is missing or has the wrong size.")
-        return as_bytes(storage)
+        return storage
 
     def serialization_id(self) -> str:
         return ""
@@ -180,13 +185,18 @@ def unpickle_state(
     pickle_module: Any = pickle,
 ) -> Any:
     """`torch.load`, given the records of the file. The tensors use `storages` as they are."""
+    archive, data = _LoadedArchive(url, small, storages), small["data.pkl"]
+    is_usual = small.get("byteorder") == sys.byteorder.encode() and torch._guards.detect_fake_mode(None) is None
+    if is_usual and plain_pickles.is_plain(data):
+        move = torch.serialization._get_restore_location(map_location)
+        return plain_pickles.load(data, lambda key, size, device: move(archive.take(f"data/{key}", size), device))
     restricted = _resolve_weights_only(weights_only)
     load: Callable[..., Any] = torch.serialization._load
     module = _weights_only_unpickler if restricted else pickle_module
     # Newer versions check the indices of sparse tensors only if they are told that the file is not trusted.
     told = {"weights_only": restricted} if "weights_only" in inspect.signature(load).parameters else {}
     try:
-        return load(_LoadedArchive(url, small, storages), map_location, module, encoding="utf-8", **told)
+        return load(archive, map_location, module, encoding="utf-8", **told)
     except pickle.UnpicklingError as error:
         if not restricted:
             raise
