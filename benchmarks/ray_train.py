@@ -1,4 +1,4 @@
-"""Ray Train beside Ray's own upload modes, on a link capped at 11 MB/s a connection."""
+"""Ray Train beside Ray's own upload modes: alone, with Lightning and ZeRO-3, with Ray Data, and under Tune."""
 
 import argparse
 import json
@@ -16,9 +16,10 @@ from lightning_async_ckpt._util.units import parse_size
 from lightning_async_ckpt.cli.bench.runner import summarise
 
 from .common import MB, milliseconds, print_table, store
-from .training import lost
+from .training import LOSS_HEADER, loss_cells
 
-PARTS = ("modes", "ingest", "tune")
+PARTS = {"modes": 11 * MB, "zero": 0, "ingest": 11 * MB, "tune": 11 * MB}  # each with its cap on a connection
+MODES = ("control", "SYNC", "ASYNC", "ours")
 
 
 def fit(function, config, **keywords):
@@ -36,14 +37,19 @@ def fit(function, config, **keywords):
     return json.loads(Path(config["result"]).read_text())
 
 
-def modes(config):
+def modes(config, **keywords):
     rows = []
     for mode in config["modes"]:
         with tempfile.TemporaryDirectory() as scratch:
-            run = summarise(fit("train", config | {"mode": mode, "result": f"{scratch}/result"}))
-        pauses = (milliseconds(run[key]) for key in ("first_pause", "later_pause"))
-        rows.append([mode, *pauses, lost(run), f"{run['stored_after']:.1f} s", milliseconds(run["step"])])
-    print_table(["Mode", "First pause", "Later pause", "Time lost", "Registered after", "Step"], rows)
+            run = summarise(fit("train", config | {"mode": mode, "result": f"{scratch}/result"}, **keywords))
+        rows.append([mode, *loss_cells(run)])
+    print_table(["Mode", *LOSS_HEADER], rows)
+
+
+def zero(config):
+    import ray.train
+
+    modes(config | {"zero": True}, scaling_config=ray.train.ScalingConfig(num_workers=2))
 
 
 def ingest(config):
@@ -85,34 +91,31 @@ def tune(config):
     print_table(["Trials at once", "Median pause", "Bare copy of the weights"], rows)
 
 
-def drive(parts, config):
+def drive(part, config):
     import ray
 
     ray.init(os.environ["RAY_ADDRESS"], log_to_driver=False)
-    for part in parts:
-        globals()[part](config)
+    globals()[part](config)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="512MiB")
     parser.add_argument("--saves", type=int, default=3)
+    parser.add_argument("--step", choices=("waits", "device", "cpu"), default="waits")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--modes", nargs="+", choices=("SYNC", "ASYNC", "ours"), default=("SYNC", "ASYNC", "ours"))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     arguments = parser.parse_args()
-    with store(per_connection=11 * MB) as (url, link), ray_cluster(cpus=2) as cluster:
-        config = {
-            "url": url,
-            "options": link.options,
-            "size": arguments.size,
-            "saves": arguments.saves,
-            "modes": arguments.modes,
-        }
-        call = "import json, sys; from benchmarks.ray_train import drive; drive(*json.load(sys.stdin))"
-        given = json.dumps([arguments.only, config])
-        subprocess.run(
-            [sys.executable, "-c", call], input=given, text=True, env=os.environ | cluster, cwd=ROOT, check=True
-        )
+    call = [
+        sys.executable,
+        "-c",
+        "import json, sys; from benchmarks.ray_train import drive; drive(*json.load(sys.stdin))",
+    ]
+    with ray_cluster(cpus=2, env={"DS_ACCELERATOR": "cpu"}) as cluster:
+        for part in arguments.only:
+            with store(per_connection=PARTS[part]) as (url, link):
+                given = json.dumps([part, vars(arguments) | {"only": None, "url": url, "options": link.options}])
+                subprocess.run(call, input=given, text=True, env=os.environ | cluster, cwd=ROOT, check=True)
 
 
 if __name__ == "__main__":

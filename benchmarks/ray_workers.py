@@ -7,13 +7,17 @@ from pathlib import Path
 import ray.train
 import torch
 from lightning.pytorch import Trainer
-from ray.train.lightning import RayLightningEnvironment, RayTrainReportCallback
+from ray.train.lightning import RayDeepSpeedStrategy, RayLightningEnvironment, RayTrainReportCallback
 
 from lightning_async_ckpt import Saver, Settings
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model, copy_seconds
+from lightning_async_ckpt.cli.bench.peers import MAKERS
 from lightning_async_ckpt.integrations.ray.internals import has_unregistered_reports
 from lightning_async_ckpt.ray import RayAsyncReportCallback
+
+from .common import QUIET
+from .zero import zero3_config
 
 
 def _meet(config, number):
@@ -24,40 +28,46 @@ def _meet(config, number):
         time.sleep(0.001)
 
 
+def _checkpointer(mode):
+    """Its callbacks, a function that saves now and returns our ticket, and one that says whether it is at work."""
+    if mode == "control":
+        control = MAKERS[mode]("")
+        return [], lambda trainer: control.io.save_checkpoint({}, ""), control.is_busy
+    is_ours = mode == "ours"
+    callback = RayAsyncReportCallback() if is_ours else RayTrainReportCallback(ray.train.CheckpointUploadMode[mode])
+    at_epoch_end, callback.on_train_epoch_end = callback.on_train_epoch_end, lambda *arguments: None
+
+    def save(trainer):
+        if not is_ours:
+            return at_epoch_end(trainer, trainer.lightning_module)
+        callback.checkpointer.save_step(trainer.global_step)
+        return trainer.strategy.checkpoint_io.last_ticket
+
+    return [callback], save, has_unregistered_reports
+
+
 def train(config):
-    is_ours, tickets = config["mode"] == "ours", []
-    if is_ours:
-        callback = RayAsyncReportCallback()
-    else:
-        callback = RayTrainReportCallback(ray.train.CheckpointUploadMode[config["mode"]])
-    # The meter decides when an epoch's checkpoint is taken.
-    checkpoint, callback.on_train_epoch_end = callback.on_train_epoch_end, lambda *arguments: None
+    (callbacks, save_now, is_busy), tickets, step = _checkpointer(config["mode"]), [], config["step"]
 
     def save(trainer, number):
         _meet(config, number)
         started = time.perf_counter()
-        checkpoint(trainer, trainer.lightning_module)
-        ticket = trainer.strategy.checkpoint_io.last_ticket if is_ours else None
+        ticket = save_now(trainer)
         tickets.append((ticket, time.perf_counter() - started - (ticket.pause if ticket else 0)))
 
-    meter = Meter(config["saves"], save, has_unregistered_reports)
-    model = Model(config["size"])
-    Trainer(
-        accelerator="cpu",
-        plugins=[RayLightningEnvironment()],
-        callbacks=[meter, callback],
-        max_epochs=1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    ).fit(model, range(10**9))
+    meter, strategy = Meter(config["saves"], save, is_busy, warm_up=6), "auto"
+    if is_zero := config.get("zero"):
+        strategy = RayDeepSpeedStrategy(config=zero3_config(step == "waits"), process_group_backend="gloo")
+    model = Model(config["size"], device_bound=step != "cpu", only_waits=step == "waits" and not is_zero)
+    options = {"strategy": strategy, "plugins": [RayLightningEnvironment()], "max_epochs": 1}
+    Trainer(callbacks=[*callbacks, meter], **options, **QUIET).fit(model, range(10**9))
     pauses = [rest + (ticket.pause if ticket else 0) for ticket, rest in tickets]
     weights, copies = [parameter.detach() for parameter in model.parameters()], []
     for number in range(5):
         _meet(config, f"copy{number}")
         copies.append(copy_seconds(weights))
-    Path(config["result"]).write_text(json.dumps(meter.figures() | {"pauses": pauses, "copies": copies}))
+    if ray.train.get_context().get_world_rank() == 0:
+        Path(config["result"]).write_text(json.dumps(meter.figures() | {"pauses": pauses, "copies": copies}))
 
 
 def ingest(config):

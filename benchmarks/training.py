@@ -12,30 +12,37 @@ from lightning_async_ckpt.storage.access import Access
 from .common import MB, milliseconds, plot_bars, print_table, store
 
 LINKS = {"plain": (0, 0), "slowed": (50 * MB, 100 * MB)}
-NAMES = {"device": ("control", *PEERS, "ours-at-step-2"), "cpu": ("ours", "ours-defer-none", "ours-defer-parameters")}
+NAMES = {
+    "device": ("control", *PEERS, "ours-at-step-2"),
+    "waits": ("control", "dcp-process", "ours"),
+    "cpu": ("ours", "ours-defer-none", "ours-defer-parameters"),
+}
+LOSS_HEADER = ["First pause", "Later pause", "Time lost", "Of it, slower work", "Stored after", "Step"]
 
 
 def lost(run):
     return f"{run['mean_lost']:.3f} ± {stdev(run['lost']) / len(run['lost']) ** 0.5:.3f} s"
 
 
+def loss_cells(run):
+    pauses = (milliseconds(run[key]) for key in ("first_pause", "later_pause"))
+    return [
+        *pauses,
+        lost(run),
+        milliseconds(run["mean_busier"]),
+        f"{run['stored_after']:.1f} s",
+        milliseconds(run["step"]),
+    ]
+
+
 def report(link, runs):
     print(f"{link} link", *(f"{run['name']}: {run}" for run in runs if "lost" not in run), sep="\n")
     rows = [
-        [
-            run["name"],
-            milliseconds(run["first_pause"]),
-            milliseconds(run["later_pause"]),
-            f"{run['later_pause'] / run['copy']:.2f}",
-            lost(run),
-            f"{run['stored_after']:.1f} s",
-            *(milliseconds(run[key]) for key in ("copy", "pickle", "step")),
-        ]
+        [run["name"], *loss_cells(run), milliseconds(run["copy"]), milliseconds(run["pickle"])]
         for run in runs
         if "lost" in run
     ]
-    header = ["Checkpointer", "First pause", "Later pause", "In copies", "Time lost", "Stored after"]
-    print_table([*header, "One copy", "Pickle", "Step"], rows)
+    print_table(["Checkpointer", *LOSS_HEADER, "One copy", "Pickle"], rows)
 
 
 def plot(results, path):

@@ -17,27 +17,44 @@ from lightning_async_ckpt.format.catalog import examine
 from lightning_async_ckpt.storage.access import Access
 
 from .common import milliseconds, print_table, store
-from .training import lost
+from .training import LOSS_HEADER, loss_cells
 
 M_MMAP_MAX = -4
 NAMES = ("control", "stock, then upload", "decoupled writer, no upload", "ours")
 
 
-def train(name, url, scratch, size, saves):
+def zero3_config(only_waits):
+    """And make this process ready for it. With `only_waits`, the optimizer's step is a GPU's after the first."""
+    cpu_deepspeed.allow()
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+
+    from lightning_async_ckpt.cli.bench.model import nudge, tensors_in
+
+    def step(self, closure=None):
+        if not self.optimizer.state:
+            return real_step(self, closure)
+        self._pre_step()
+        self._partition_all_parameters()
+        nudge([*self.fp32_partitioned_groups_flat, *tensors_in(self.optimizer.state)])
+
+    # ZeRO-3 makes buffers of a whole shard in every step. A GPU's allocator would keep them, and so does glibc now.
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    real_step = Stage3.step
+    Stage3.step = step if only_waits else real_step
+    return {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}, "train_micro_batch_size_per_gpu": 1}
+
+
+def train(name, url, scratch, size, saves, step):
     import fsspec
-    import torch.distributed as dist
     from lightning.pytorch import Trainer
     from lightning.pytorch.strategies import DeepSpeedStrategy
 
     from lightning_async_ckpt import AsyncS3CheckpointIO
     from lightning_async_ckpt.cli.bench.meter import Meter
-    from lightning_async_ckpt.cli.bench.model import Model, copy_seconds, tensors_in, typical_seconds
+    from lightning_async_ckpt.cli.bench.model import Model, copy_seconds, tensors_in
     from lightning_async_ckpt.cli.bench.peers import MAKERS, Peer
 
-    cpu_deepspeed.allow()
-    # ZeRO-3 makes buffers of a whole shard in every step. A GPU's allocator would keep them, and so does glibc now.
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-    config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}, "train_micro_batch_size_per_gpu": 1}
+    config = zero3_config(only_waits=step == "waits")
     if name.startswith("decoupled"):
         config["checkpoint"] = {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}
     peer = MAKERS[name](url) if name in MAKERS else Peer(None)
@@ -74,7 +91,7 @@ def train(name, url, scratch, size, saves):
     )
     trainer.fit(Model(size, device_bound=True), range(10**9))
     shard = tensors_in(trainer.strategy.deepspeed_engine.optimizer.state_dict())
-    figures = meter.figures() | {"copy": copy_seconds(shard), "barrier": typical_seconds(dist.barrier)}
+    figures = meter.figures() | {"copy": copy_seconds(shard)}
     if trainer.is_global_zero:
         Path(scratch, "result").write_text(json.dumps(figures))
     trainer.strategy.deepspeed_engine.destroy()  # or the decoupled writer keeps the process from exiting
@@ -82,7 +99,8 @@ def train(name, url, scratch, size, saves):
 
 def run(name, url, ranks, arguments):
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w+") as log:
-        call = f"from benchmarks.zero import train; train(*{(name, url, scratch, arguments.size, arguments.saves)})"
+        given = (name, url, scratch, arguments.size, arguments.saves, arguments.step)
+        call = f"from benchmarks.zero import train; train(*{given})"
         shared, processes = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port()), "GROUP_RANK": "0"}, []
         shared |= {"CROSS_SIZE": "1", "CROSS_RANK": "0"}  # the decoupled writer expects DeepSpeed's launcher
         for rank in map(str, range(ranks)):
@@ -95,9 +113,7 @@ def run(name, url, ranks, arguments):
             print(f"{name} did not run:\n{log.read()[-1500:]}", file=sys.stderr)
             return [ranks, name, "did not run", *[""] * 6]
         result = summarise(json.loads(Path(scratch, "result").read_text()))
-    pauses = [milliseconds(result[key]) for key in ("first_pause", "later_pause")]
-    others = [milliseconds(result[key]) for key in ("copy", "barrier", "step")]
-    return [ranks, name, *pauses, f"{result['later_pause'] / result['copy']:.2f}", lost(result), *others]
+    return [ranks, name, *loss_cells(result), milliseconds(result["copy"])]
 
 
 def peak_memory(*arguments):
@@ -121,6 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
     parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--step", choices=("waits", "device"), default="waits", help="`device` runs the real optimizer")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2])
     parser.add_argument("--export", action="store_true", help="also measure the memory of an export")
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
@@ -130,8 +147,7 @@ def main():
             rows += [run(name, f"{url}/{name[:5]}", ranks, arguments) for name in arguments.only]
             if arguments.export and "ours" in arguments.only and ranks == arguments.ranks[-1]:
                 export(f"{url}/ours")
-    header = ["Ranks", "Checkpointer", "First pause", "Later pause", "In copies", "Time lost"]
-    print_table([*header, "One copy", "Barrier", "Step"], rows)
+    print_table(["Ranks", "Checkpointer", *LOSS_HEADER, "One copy"], rows)
 
 
 if __name__ == "__main__":

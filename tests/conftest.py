@@ -1,5 +1,6 @@
 import gc
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -146,3 +147,7 @@ def _own_directory(tmp_path, monkeypatch, caplog):
     yield
     lifecycle.close_parked()
     new_process()
+    if (
+        multiprocessing.active_children()
+    ):  # a loader's persistent workers, which keep old copies of this process's pages
+        gc.collect()

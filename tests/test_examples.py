@@ -12,8 +12,10 @@ from harness.scheduler import Job
 from tests.support import eventually, run
 
 pytestmark = pytest.mark.slow
+needs_much_memory = pytest.mark.xdist_group("distilgpt2")  # so that no two run at once
 
 
+@needs_much_memory
 def test_the_demo_preempts_and_resumes_a_real_model(tmp_path):
     """It downloads distilgpt2, unless that is in Hugging Face's cache."""
     with (
@@ -25,6 +27,7 @@ def test_the_demo_preempts_and_resumes_a_real_model(tmp_path):
     assert "Every step ran exactly once." in job.output() and "Its weights and losses equal" in job.output()
 
 
+@needs_much_memory
 def test_the_trainer_example_is_preempted_and_ends_bit_for_bit(tmp_path):
     """It downloads distilgpt2, unless that is in Hugging Face's cache."""
     command = [sys.executable, ROOT / "examples/finetune_trainer.py", tmp_path / "run", "--steps=4"]

@@ -129,7 +129,7 @@ def benchmark(folder):
     if not IS_REAL:
         return f"{', '.join(run['name'] for run in runs)} ran on the CPU; their times are not shown"
     return "\n".join(
-        f"{run['name']}: {run['mean_lost'] * 1000:.0f} ms lost; all stalls {run['later_pause'] * 1000:.1f} ms, "
+        f"{run['name']}: {run['mean_lost'] * 1000:.0f} ms lost; pause {run['later_pause'] * 1000:.1f} ms, "
         f"{run['later_pause'] / run['copy']:.2f} of a pinned copy; the first {run['first_pause'] * 1000:.1f} ms"
         for run in runs
     )

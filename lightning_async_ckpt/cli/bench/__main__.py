@@ -26,7 +26,9 @@ def measure(name: str, url: str, size: int, saves: int, step: str) -> dict[str, 
         trainer.save_checkpoint(urls.join(url, f"{number}.ckpt"))
 
     meter = Meter(saves, save, peer.is_busy, peer.pause_after_call, 8 * size / GIB, peer.first_at_step)
-    model = Model(size, device_bound=step == "device")
+    model = Model(size, device_bound=step != "cpu", only_waits=step == "waits")
+    if peer.first_at_step and not torch.cuda.is_available():
+        model.prime()
     trainer = Trainer(
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=1,

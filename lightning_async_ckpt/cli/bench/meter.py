@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback
@@ -14,13 +14,22 @@ _QUIET_STEPS = 6
 _AFTERMATH_STEPS = 1
 
 
+class Step(NamedTuple):
+    seconds: float
+    cpu: float  # of the training thread
+
+
+def _now() -> Step:
+    return Step(time.perf_counter(), time.thread_time())
+
+
 @dataclass(slots=True)
 class Window:
     """From a save call until one step after the checkpointer has finished."""
 
     call: float
     fence: float = 0.0
-    steps: list[float] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     until_stored: float = 0.0
 
 
@@ -39,9 +48,9 @@ class Meter(Callback):
         self._saves, self._save, self._is_busy, self._pause_after_call = saves, save, is_busy, pause_after_call
         self._warm_up, self._first_at_step = warm_up, first_at_step
         self.windows: list[Window] = []
-        self.quiet: list[list[float]] = [[]]  # before each window, and after the last
+        self.quiet: list[list[Step]] = [[]]  # before each window, and after the last
         self._aftermath = 0
-        self._mark = self._saved_at = self._warm_at = 0.0
+        self._mark, self._saved_at, self._warm_at = _now(), 0.0, 0.0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._warm_at = time.perf_counter() + self._warm_up
@@ -49,9 +58,9 @@ class Meter(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *arguments: Any) -> None:
         if pl_module.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        now = time.perf_counter()
-        step, self._mark = now - self._mark, now
-        is_busy = trainer.strategy.reduce_boolean_decision(now < self._warm_at or self._is_busy(), all=False)
+        now = _now()
+        step, self._mark = Step(now.seconds - self._mark.seconds, now.cpu - self._mark.cpu), now
+        is_busy = trainer.strategy.reduce_boolean_decision(now.seconds < self._warm_at or self._is_busy(), all=False)
         if len(self.quiet) == len(self.windows):
             self._in_window(step, is_busy)
         elif trainer.global_step == self._first_at_step:
@@ -67,28 +76,36 @@ class Meter(Callback):
             return
         self._saved_at = time.perf_counter()
         self._save(trainer, len(self.windows))
-        self._mark = time.perf_counter()
-        self.windows.append(Window(self._mark - self._saved_at))
+        self._mark = _now()
+        self.windows.append(Window(self._mark.seconds - self._saved_at))
         self._aftermath = _AFTERMATH_STEPS
 
-    def _in_window(self, step: float, is_busy: bool) -> None:
+    def _in_window(self, step: Step, is_busy: bool) -> None:
         window = self.windows[-1]
         window.steps.append(step)
         if is_busy:
             return
         if not window.until_stored:
-            window.until_stored = self._mark - self._saved_at if len(window.steps) > 1 else window.call
+            window.until_stored = self._mark.seconds - self._saved_at if len(window.steps) > 1 else window.call
         self._aftermath -= 1
         if self._aftermath < 0:
             window.fence = self._pause_after_call()
             self.quiet.append([])
 
-    def figures(self) -> dict[str, Any]:
+    def _excess(self, measure: Callable[[Step], float]) -> list[float]:
         # The quiet steps on both sides of a window cancel a drift in the machine's speed.
-        usual = [mean(before + after) for before, after in zip(self.quiet, self.quiet[1:], strict=False)]
+        return [
+            sum(map(measure, window.steps)) - len(window.steps) * mean(map(measure, before + after))
+            for window, before, after in zip(self.windows, self.quiet, self.quiet[1:], strict=False)
+        ]
+
+    def figures(self) -> dict[str, Any]:
+        """`busier` is the part of the time lost that the training thread spent working, outside the save call."""
+        longer = self._excess(lambda step: step.seconds)
         return {
-            "step": mean(usual),
+            "step": mean(step.seconds for steps in self.quiet for step in steps),
             "pauses": [window.call + window.fence for window in self.windows],
-            "lost": [w.call + sum(w.steps) - len(w.steps) * step for w, step in zip(self.windows, usual, strict=True)],
+            "lost": [window.call + seconds for window, seconds in zip(self.windows, longer, strict=True)],
+            "busier": self._excess(lambda step: step.cpu),
             "until_stored": [window.until_stored for window in self.windows],
         }

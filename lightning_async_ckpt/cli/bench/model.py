@@ -5,7 +5,7 @@ import io
 import math
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from statistics import median
 from typing import Any
 
@@ -16,6 +16,7 @@ _LAYERS = 24
 _BYTES_PER_PARAMETER = 12  # the weight and two moments
 BATCH, _GPU_BATCH = 64, 8192
 _WAITS_PER_GIB = 500
+_NUDGE_STRIDE = 1 << 18
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -30,24 +31,43 @@ def _keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
-class Model(LightningModule):
-    """With `device_bound`, the host mostly waits, as that of a GPU job does. Otherwise the step keeps a core busy."""
+def nudge(tensors: Iterable[torch.Tensor]) -> None:
+    """In place of a GPU's optimizer step: it costs the host nothing, and leaves no part of an upload unchanged."""
+    for tensor in tensors:
+        if tensor.ndim:
+            tensor.detach().view(-1)[::_NUDGE_STRIDE] += 1e-3
 
-    def __init__(self, size: int, device_bound: bool = False) -> None:
+
+class Model(LightningModule):
+    """With `device_bound`, the host mostly waits, as that of a GPU job does. Otherwise the step keeps a core busy.
+
+    With `only_waits` too, the host does not even run the optimizer's arithmetic after the first step.
+    """
+
+    def __init__(self, size: int, device_bound: bool = False, only_waits: bool = False) -> None:
         super().__init__()
         _keep_freed_memory()
         self.width = width_for(size)
         self.layers = torch.nn.ModuleList(torch.nn.Linear(self.width, self.width) for _ in range(_LAYERS))
         self.probe = torch.nn.Linear(8, 8)
         self._device_bound, self._waits = device_bound, max(5, _WAITS_PER_GIB * size >> 30)
+        self._only_waits, self._has_gradients = only_waits, False
+        self._primed: torch.optim.Optimizer | None = None
+
+    def prime(self) -> None:
+        """Take the long first step before `fit`. It would give a checkpointer more time than a GPU does."""
+        self._primed = self.configure_optimizers()
+        self.training_step(None, 0).backward()
+        self._primed.step()
 
     def training_step(self, batch: Any, index: int) -> torch.Tensor:
         dtype, on_gpu = next(self.parameters()).dtype, self.device.type == "cuda"
         # The first step is a real one, which makes the gradients. They then stay.
-        if self._device_bound and not on_gpu and index:
+        if self._device_bound and not on_gpu and self._has_gradients:
             for _ in range(self._waits):
                 time.sleep(0.001)  # and each needs the GIL back, as a kernel's launch does
             return self.probe(torch.ones(8, dtype=dtype)).float().square().mean()
+        self._has_gradients = True
         # Fresh input keeps the loss from reaching subnormal numbers, which would slow later steps.
         hidden = torch.randn(
             _GPU_BATCH if self._device_bound and on_gpu else BATCH, self.width, device=self.device, dtype=dtype
@@ -57,7 +77,13 @@ class Model(LightningModule):
         return hidden.float().square().mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=True)
+        return self._primed or torch.optim.AdamW(self.parameters(), lr=1e-5, fused=True)
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        if self._only_waits and self.device.type != "cuda":
+            self.zero_grad()  # AdamW passes over a parameter that has no gradient
+            nudge([*self.parameters(), *tensors_in(optimizer.state)])
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         if self._device_bound and self.device.type != "cuda":

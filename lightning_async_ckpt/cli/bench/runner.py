@@ -22,7 +22,7 @@ VARIANTS = ("control", "ours-at-step-2", "ours-defer-none", "ours-defer-paramete
 def compare(
     store: Store, folder: str, names: Sequence[str], size: int, saves: int, step: str = "device"
 ) -> Iterator[dict[str, Any]]:
-    """Each writes in a new folder below `folder`, which is then deleted. `step` is "device" or "cpu"."""
+    """Each writes in a new folder below `folder`, which is then deleted. `step` is "device", "waits" or "cpu"."""
     for name in names:
         url = urls.join(folder, f"bench-{uuid.uuid4().hex[:12]}")
         try:
@@ -49,5 +49,6 @@ def summarise(figures: dict[str, Any]) -> dict[str, Any]:
         "first_pause": figures["pauses"][0],
         "later_pause": median(figures["pauses"][1:]),
         "mean_lost": mean(figures["lost"]),
+        "mean_busier": mean(figures["busier"]),
         "stored_after": median(figures["until_stored"]),
     }
