@@ -5,8 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-import torch
-
+from .._util.threads import helped_by, usable_cores
 from .._util.units import MIB
 from ..errors import CheckpointError
 from .arena import Arena
@@ -17,20 +16,27 @@ from .moves import Move
 class HostCopy:
     _PARALLEL_FROM = MIB
     _PIECE = 16 * MIB
+    _MOST_THREADS = 8  # which fill the memory bus
 
     def __init__(self, arena: Arena, now: list[Move], later: list[Move]) -> None:
         self._arena = arena
-        self._queue = deque(later)
+        self._queue: deque[Move] = deque()
         self._pieces: Iterator[Move] = iter(())
         self._active = 0
         self._error: CheckpointError | None = None
         self._changed = threading.Condition()
-        threads = torch.get_num_threads()
-        for move in now:
-            if move.storage.device != CPU or (move.size >= self._PARALLEL_FROM and threads > 1):
-                arena.bytes[move.target : move.target + move.size].copy_(move.source())
-            else:
-                self._move(move)
+        large = [move for move in now if move.size >= self._PARALLEL_FROM and move.storage.device == CPU]
+        self._queue.extend(large)
+        # Not torch's own threads: launchers set their count to one, and training stands still until this copy ends.
+        threads = min(self._MOST_THREADS, usable_cores(), sum(move.size for move in large) // self._PIECE)
+        with helped_by(threads - 1, self.fence):
+            for move in now:
+                if move.storage.device != CPU:
+                    arena.bytes[move.target : move.target + move.size].copy_(move.source())
+                elif move.size < self._PARALLEL_FROM:
+                    self._move(move)
+            self.fence()
+        self._queue.extend(later)
 
     def _move(self, move: Move) -> None:
         # Not `copy_`: in a background thread it would start a second team of OpenMP threads.
