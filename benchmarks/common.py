@@ -23,9 +23,9 @@ def confine(pid):
 
 
 @contextmanager
-def store(per_connection=0, total=0, tls=False):
+def store(per_connection=0, total=0, tls=False, home=SERVER_HOME):
     """Yields a bucket's URL and the server, which the AWS_* variables then lead to."""
-    with s3_server(tls=tls, home=SERVER_HOME) as server, mock.patch.dict(os.environ):
+    with s3_server(tls=tls, home=home) as server, mock.patch.dict(os.environ):
         confine(server.pid)
         url = f"s3://{server.make_bucket()}"
         if not (per_connection or total):
