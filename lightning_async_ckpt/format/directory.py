@@ -13,7 +13,8 @@ from ..storage.base import Reader
 from .files.torch_zip import ALIGNMENT
 from .stamp import Stamp
 
-_TAIL = 256 << 10
+TAIL = 256 << 10
+SHORT_TAIL = 512  # enough for one of DCP's archives, which holds one tensor
 _LARGEST_DIRECTORY = 512 * MIB
 _LOCAL_HEADER = 30
 
@@ -57,10 +58,10 @@ def is_legacy_pickle(reader: Reader) -> bool:
 
 
 @without_collections()
-def read_directory(reader: Reader) -> Directory:
+def read_directory(reader: Reader, tail: int = TAIL) -> Directory:
     """Raises CorruptCheckpointError. The records are disjoint and lie inside the file, which bounds their sizes."""
     try:
-        with zipfile.ZipFile(_TailFile(reader)) as archive:
+        with zipfile.ZipFile(_TailFile(reader, tail)) as archive:
             stamp = Stamp.from_comment(archive.comment, reader.url)
             infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
             limits = [info.header_offset for info in infos] + [archive.start_dir]
@@ -96,10 +97,10 @@ def _diagnose(reader: Reader, error: Exception) -> str:
 class _TailFile(io.RawIOBase):
     """A file for `zipfile`, whose many small reads near the end cost one request."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, tail: int) -> None:
         self._reader = reader
         self._position = 0
-        self._tail_start = max(0, reader.size - _TAIL)
+        self._tail_start = max(0, reader.size - tail)
         self._tail = reader.read(self._tail_start, reader.size - self._tail_start)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:

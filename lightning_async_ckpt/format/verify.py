@@ -1,8 +1,9 @@
 """Check whole files against their checksums."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import pairwise
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -10,7 +11,8 @@ from .._util.units import MIB
 from ..errors import CheckpointError, CorruptCheckpointError
 from ..storage.base import Reader, Store
 from ..storage.parts import combine_crcs
-from .directory import is_legacy_pickle, read_directory
+from ..storage.window import Window
+from .directory import SHORT_TAIL, is_legacy_pickle, read_directory
 from .manifest import StoredFile
 from .ranges import read_checked, read_records
 
@@ -54,16 +56,21 @@ def verify_local(store: Store, url: str, expected: StoredFile, concurrency: int)
             raise CorruptCheckpointError(f"{url} is corrupt: it does not match its recorded checksum.")
 
 
-def has_sound_frame(store: Store, url: str, expected: StoredFile) -> bool:
-    """Whether an archive matches its checksum if its records match theirs, which a load checks. It reads no record."""
-    with suppress(CheckpointError), closing(store.open(url)) as reader:
+def has_sound_frame(reader: Reader, expected: StoredFile, starts: Sequence[int] = (0,)) -> bool:
+    """Whether a file matches its checksum if its records match theirs, which a load checks. It reads no record.
+
+    The file is one archive, or several that lie end to end at `starts`.
+    """
+    with suppress(CheckpointError):
         crc = position = 0
-        for record in read_directory(reader).records.values():
-            offset = record.locate(reader)
-            if record.crc is None:
-                return False
-            crc = crc32_combine(crc32(reader.read(position, offset - position), crc), record.crc, record.size)
-            position = offset + record.size
+        for start, end in pairwise((*starts, reader.size)):
+            archive = Window(reader, start, end - start)
+            for record in read_directory(archive, SHORT_TAIL).records.values():
+                offset = start + record.locate(archive)
+                if record.crc is None:
+                    return False
+                crc = crc32_combine(crc32(reader.read(position, offset - position), crc), record.crc, record.size)
+                position = offset + record.size
         return StoredFile(reader.size, crc32(reader.read(position, reader.size - position), crc)) == expected
     return False
 

@@ -1,6 +1,7 @@
 """What earlier attempts have left in the nodes' tiers: resume from it at once, and let the store catch up later."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from ..core.saver import Saver
 from ..core.ticket import Ticket
 from ..distributed.ranks import Ranks
 from ..errors import CheckpointError, CorruptCheckpointError, NotFoundError, OutageError, redact
+from ..format import styles
 from ..storage import urls
 from ..storage.base import Reader
 from ..storage.local import LocalStore
@@ -20,6 +22,9 @@ from ..tiers.local import LocalTier
 from ..tiers.peers import Peers
 from ..tiers.survey import Held, StoredRuns, TierSave, Verdict, group
 from ..tiers.view import TierView
+
+# DeepSpeed reads any other file, such as an expert's, between its collectives, where one rank cannot stop the others.
+_READ_AHEAD = re.compile(r"(bf16_)?(zero_pp_rank_\d+_)?mp_rank_\d+_(model|optim)_states\.pt")
 
 
 class Recovery:
@@ -31,6 +36,7 @@ class Recovery:
         self._saves: dict[str, TierSave] = {}
         self._to_upload: dict[str, TierSave] = {}
         self._unverified: list[list[TierSave]] = []  # each folder's, if the newest is left for the load to check
+        self._outages: list[tuple[OutageError, list[TierSave]]] = []  # and the saves by which the run goes on
         self.tickets: list[Ticket] = []  # of this rank's share of the catching up
 
     def survey(self, folder: str, outage: OutageError | None) -> Origin:
@@ -43,9 +49,10 @@ class Recovery:
             origin, verdicts = ranks.from_first(lambda: self._ask_store(folder, new))
             for save, verdict in zip(new, verdicts, strict=True):
                 save.verdict = verdict
-        self._verify_newest(new, may_leave_to_load=outage is None)
+        self._verify_newest(new, may_leave_to_load=True)
         if outage is not None:
             origin = self._without_store(folder, saves, new, outage)
+            self._outages.append((outage, saves))
         for save in new:
             self._saves[save.first.stamp.save_id] = save
             self._act_on(save)
@@ -88,10 +95,7 @@ class Recovery:
             return Origin(folder, run, runs.has_files(folder), self._attempt), verdicts
 
     def _without_store(self, folder: str, saves: list[TierSave], new: list[TierSave], outage: OutageError) -> Origin:
-        origins = [save.first.origin for save in saves if save.is_usable and save.first.origin]
-        if not origins:
-            raise outage
-        runs = {origin.folder: origin for origin in origins}  # the newest of each folder
+        runs = {origin.folder: origin for origin in _origins_despite(outage, saves)}  # the newest of each folder
         for save in new:
             if (origin := save.first.origin) and origin.run != runs.get(origin.folder, origin).run:
                 save.verdict = Verdict.OLD
@@ -108,19 +112,14 @@ class Recovery:
             newest = [save for save in usable if save.first.stamp.step == usable[-1].first.stamp.step]
             in_use = [held for save in newest for rank in save.parts for held in self._in_use(save, rank)]
             own = [held.entry for held in in_use if self._worker_for(held) == self._ranks.rank]
-            is_left = may_leave_to_load and all(map(self._load_checks, newest))
-            found = self._ranks.gather(self._ranks.together(partial(_discard_damaged, own, is_left)))
+            left = {save.first.stamp.save_id for save in newest if may_leave_to_load and _load_checks(save)}
+            found = self._ranks.gather(self._ranks.together(partial(_discard_damaged, own, left)))
             damaged = {(self._nodes[rank], folder) for rank, folders in enumerate(found) for folder in folders}
             if not damaged:
-                self._unverified += [saves] if is_left else []
+                self._unverified += [saves] if left else []
                 return
             for copies in (copies for save in newest for copies in save.parts.values()):
                 copies[:] = [held for held in copies if (held.node, held.entry.folder) not in damaged]
-
-    def _load_checks(self, save: TierSave) -> bool:
-        """Whether a resume reads every copy in use to its end, and changes nothing in the job if that fails."""
-        is_everywhere = {held.node for held in save.copies} >= set(self._nodes)
-        return save.first.is_rolling and not save.first.shard and is_everywhere
 
     def drop_damaged(self) -> bool:
         """On every rank: verify what `survey` has left for a load to check. Returns whether the view has changed."""
@@ -135,6 +134,8 @@ class Recovery:
                     self._to_upload.pop(save.first.stamp.save_id, None)
                     self._act_on(save)
         if has_changed:
+            for outage, saves in self._outages:
+                _origins_despite(outage, saves)
             self._saver.view.files.clear()
             for save in filter(lambda save: save.is_usable, self._saves.values()):
                 self._saver.view.add(save, self._open)
@@ -196,7 +197,7 @@ class Recovery:
     def catch_up(self) -> list[str]:
         """On every rank, once nothing more is loaded. It starts the uploads, and returns their URLs."""
         saves = sorted(self._to_upload.values(), key=lambda save: save.first.stamp.order)
-        self._saver.view, self._to_upload, self._unverified = TierView(), {}, []
+        self._saver.view, self._to_upload, self._unverified, self._outages = TierView(), {}, [], []
         for save in saves:
             # Under a new id, nothing that the earlier attempt has left or still does can touch this commit.
             commit_id = None if save.missing else f"{self._attempt}-{list(self._saves).index(save.first.stamp.save_id)}"
@@ -213,11 +214,27 @@ def recover_alone(saver: Saver, folder: str) -> None:
         Recovery(saver, Ranks(), saver.tier, [0], None).upload_own_parts(folder)
 
 
-def _discard_damaged(entries: list[Spilled], only_frames: bool) -> list[str]:
+def _origins_despite(outage: OutageError, saves: list[TierSave]) -> list[Origin]:
+    """Raises the `outage` if the tiers hold nothing to go on from."""
+    if origins := [save.first.origin for save in saves if save.is_usable and save.first.origin]:
+        return origins
+    raise outage
+
+
+def _load_checks(save: TierSave) -> bool:
+    """Whether a resume checks every byte that it uses, and all ranks hear of any damage. An upload checks again."""
+    shard = save.first.shard
+    if shard and shard.style == styles.DEEPSPEED.name:
+        names = [name for held in save.copies for name in held.entry.files]
+        return save.first.is_rolling and all(map(_READ_AHEAD.fullmatch, names))
+    return save.first.is_rolling and (not shard or shard.style == styles.DCP.name)
+
+
+def _discard_damaged(entries: list[Spilled], left_to_load: set[str]) -> list[str]:
     damaged = []
     for entry in entries:
         try:
-            if not (only_frames and entry.has_sound_frames()):
+            if not (entry.stamp.save_id in left_to_load and entry.has_sound_frames()):
                 entry.verify()
         except CheckpointError as error:
             log.warning("A snapshot in the tier is damaged, and is dropped: %s", error)

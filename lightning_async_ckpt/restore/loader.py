@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import CorruptCheckpointError, ObjectChangedError
-from ..format.directory import Directory, is_legacy_pickle, read_directory
+from ..format.directory import TAIL, Directory, is_legacy_pickle, read_directory
 from ..format.ranges import read_records, read_span
 from ..storage.base import Reader
 from .buffers import Buffers
@@ -31,11 +31,16 @@ def load(
 
 
 def load_from(
-    sources: Sources, reader: Reader, map_location: Any, weights_only: bool | None, save_id: str | None = None
+    sources: Sources,
+    reader: Reader,
+    map_location: Any,
+    weights_only: bool | None,
+    save_id: str | None = None,
+    tail: int = TAIL,
 ) -> Any:
     concurrency = sources.concurrency
     try:
-        directory = read_directory(reader)
+        directory = read_directory(reader, tail)
     except CorruptCheckpointError:
         if save_id or not is_legacy_pickle(reader):
             raise

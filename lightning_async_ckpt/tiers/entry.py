@@ -10,13 +10,14 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 from ..errors import CheckpointError
 from ..format.manifest import Shard, StoredFile
 from ..format.stamp import Stamp
+from ..format.styles import DCP
 from ..format.verify import has_sound_frame, verify_local
 from ..storage import urls
 from ..storage.local import LocalStore
@@ -107,7 +108,13 @@ class Spilled:
 
     def has_sound_frames(self) -> bool:
         """Whether all is well but for the bytes that a load checks."""
-        return all(has_sound_frame(LocalStore(), self.path(name), expected) for name, expected in self.files.items())
+        items = self.shard.index if self.shard and self.shard.style == DCP.name else ()
+        for name, expected in self.files.items():
+            starts = sorted(item["offset"] for item in items or () if item["file"] == name)
+            with closing(LocalStore().open(self.path(name))) as reader:
+                if not has_sound_frame(reader, expected, starts or (0,)):
+                    return False
+        return True
 
     def is_uploaded(self) -> bool:
         return os.path.exists(os.path.join(self.folder, _UPLOADED))

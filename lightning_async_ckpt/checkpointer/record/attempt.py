@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
+from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.errors import CorruptCheckpointError, SettingsError, redact
@@ -98,6 +99,13 @@ class Attempt:
             return self._resume(load, start, otherwise)
         except _TiersChangedError:
             self._resumed = {}
+        if self._run.state.is_sharded:  # which is loaded piece by piece, so only another load makes it whole again
+            self._look(start)
+            if not self._candidates():
+                raise CorruptCheckpointError(
+                    f"The only snapshot of the run in {redact(self.folder)} was damaged, and the model may hold a part "
+                    "of it. It has been dropped: start the job again, and the run begins anew."
+                )
         return self.resume(load, start, otherwise)
 
     def _resume(self, load: Callable[[Any], T], start: Place | None, otherwise: Iterable[str]) -> T | None:
@@ -160,7 +168,8 @@ class Attempt:
         saved = self._saved_at(url)
         self._meet(url)
         try:
-            loaded = load(url)
+            with shadowed(self._run, is_resuming=True):
+                loaded = load(url)
             # An earlier release stored whatever it was given.
             if saved and not saved.attempt and has_nan(self._subject.modules(), self._run.ranks):
                 raise CorruptCheckpointError(f"{url} is not finite: a trained parameter holds NaN.")

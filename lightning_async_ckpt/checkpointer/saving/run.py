@@ -48,6 +48,7 @@ class TrainingRun:
         self.guard, self.names = Guard(saver.fence), Names(saver)
         self.exception: BaseException | None = None  # that is ending the run
         self.tiers: RunTiers | None = None
+        self.is_resuming = False  # by a load that can fall back
         self._prepared: list[str] = []
         self._nodes: list[object] = []  # of each rank
         self._crew: Crew | None = None
@@ -83,7 +84,7 @@ class TrainingRun:
 
     def verify_tiers(self) -> bool:
         """On every rank, before a load that cannot fall back. Returns whether a damaged snapshot has been dropped."""
-        return bool(self.tiers and self.tiers.recovery.drop_damaged())
+        return bool(self.tiers and not self.is_resuming and self.tiers.recovery.drop_damaged())
 
     def find_helpers(self, folder: str) -> None:
         """On every rank, once the optimizers exist. The first rank of each other node will help with rank 0's files."""

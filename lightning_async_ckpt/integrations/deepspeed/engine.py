@@ -135,6 +135,7 @@ class EngineCheckpoints:
     ) -> tuple[str | None, Any]:
         run, url = self._run, self.saver.access.locate(load_dir)
         run.drain()
+        run.verify_tiers()
         with_optimizer = keywords.get("load_optimizer_states", True) and not keywords.get("load_module_only")
         wanted: dict[str, Any] = {"tag": None if tag is None else str(tag), "with_optimizer": with_optimizer}
         try:

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -28,7 +28,7 @@ from lightning_async_ckpt._util.units import MIB
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import CheckpointError, CorruptCheckpointError
 from lightning_async_ckpt.format.catalog import Checkpoint
-from lightning_async_ckpt.format.directory import read_directory
+from lightning_async_ckpt.format.directory import SHORT_TAIL, read_directory
 from lightning_async_ckpt.format.ranges import read_records
 from lightning_async_ckpt.format.styles import DCP_METADATA
 from lightning_async_ckpt.restore.loader import load_from
@@ -36,6 +36,7 @@ from lightning_async_ckpt.restore.sources import Sources
 from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.base import Reader
 from lightning_async_ckpt.storage.memory import MemoryReader
+from lightning_async_ckpt.storage.window import Window
 
 from .unpickling import RefusedGlobalError, load_metadata
 
@@ -52,21 +53,12 @@ class _Chunk(NamedTuple):
     size: int
 
 
-class _Window(Reader):
-    def __init__(self, file: Reader, chunk: _Chunk) -> None:
-        if not 0 <= chunk.offset <= chunk.offset + chunk.size <= file.size:
-            raise CorruptCheckpointError(f"{file.url} is truncated: its metadata points past its end.")
-        self.url, self.size, self._file, self._offset = file.url, chunk.size, file, chunk.offset
-
-    def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
-        self._file.read_into(self._offset + offset, views)
-
-    def in_memory(self, concurrency: int) -> memoryview:
-        data = memoryview(bytearray(self.size))
-        with ThreadPoolExecutor(concurrency) as pool:
-            starts = range(0, self.size, _READ_AT_ONCE)
-            list(pool.map(lambda start: self.read_into(start, [data[start : start + _READ_AT_ONCE]]), starts))
-        return data
+def _in_memory(file: Reader, chunk: _Chunk, concurrency: int) -> memoryview:
+    window, data = Window(file, chunk.offset, chunk.size), memoryview(bytearray(chunk.size))
+    with ThreadPoolExecutor(concurrency) as pool:
+        starts = range(0, chunk.size, _READ_AT_ONCE)
+        list(pool.map(lambda start: window.read_into(start, [data[start : start + _READ_AT_ONCE]]), starts))
+    return data
 
 
 class _WholePlanner(DefaultLoadPlanner):
@@ -165,7 +157,7 @@ class StoreReader(StorageReader):
             with ExitStack() as stack:
                 files = {name: stack.enter_context(closing(self._open(name))) for name in {c.file for c in own}}
                 pool = stack.enter_context(ThreadPoolExecutor(_ITEMS_AT_ONCE))
-                found = pool.map(lambda chunk: _Window(files[chunk.file], chunk).in_memory(self._concurrency), own)
+                found = pool.map(lambda chunk: _in_memory(files[chunk.file], chunk, self._concurrency), own)
                 return dict(zip(own, found, strict=True))
 
         data, readers = ranks.together(read), dict[_Chunk, Reader]()
@@ -177,9 +169,10 @@ class StoreReader(StorageReader):
 
     def _decode(self, archive: Reader, item: ReadItem) -> Any:
         if item.type != LoadItemType.BYTE_IO:
-            return load_from(Sources(self._store, self._concurrency), archive, "cpu", True)
-        read_records(archive, read_directory(archive).records.values(), {}, 1)
-        return archive.read(0, archive.size)
+            return load_from(Sources(self._store, self._concurrency), archive, "cpu", True, tail=SHORT_TAIL)
+        copy = MemoryReader(archive.url, memoryview(data := archive.read(0, archive.size)))
+        read_records(copy, read_directory(copy).records.values(), {}, 1)
+        return data
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -210,7 +203,7 @@ class StoreReader(StorageReader):
 
 
 def _open_chunk(file: Reader, chunk: _Chunk) -> Reader:
-    window = _Window(file, chunk)
+    window = Window(file, chunk.offset, chunk.size)
     return window if chunk.size > _READ_AT_ONCE else MemoryReader(file.url, memoryview(window.read(0, chunk.size)))
 
 

@@ -135,7 +135,7 @@ class FabricMixin(Mixin):
         if (copy := self._copy_of(path)) and run.ranks.any(not os.path.exists(path)):
             log.info("%s", redact(f"{path} is missing, so it is loaded from {copy}."))
             path = copy
-        if isinstance(self.strategy, ShardingMixin):
+        if isinstance(self.strategy, ShardingMixin) or run.is_resuming:  # a resume has fetched a single file already
             with run.saver.waiting_for(f"{path} to load"):
                 return stock(path, *arguments, **keywords)
         with self._plugin.loading_together(run.ranks, path):
@@ -161,7 +161,8 @@ class FabricMixin(Mixin):
             if isinstance(self.strategy, ShardingMixin):  # which makes its ranks agree by itself
                 return self.load(url, state)
             # Ahead of Fabric's barrier, so that all ranks fall back if one cannot read it.
-            checkpoint = run.ranks.together(lambda: io.load_checkpoint(url))
+            with io.loading_together(run.ranks, url):
+                checkpoint = run.ranks.together(lambda: io.load_checkpoint(url))
             with shadowed(io, load_checkpoint=lambda *_, **__: checkpoint):
                 return self.load(url, state)
 
