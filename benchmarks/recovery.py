@@ -115,7 +115,7 @@ def restore(arguments, from_peer=True):
         if not from_peer:
             print_table(header, rows)
             return
-        (file,) = Path(nodes.tiers[0]).glob("*.spill/files/checkpoint")
+        (file,) = Path(nodes.tiers[1]).glob("*.spill/files/checkpoint")  # the peer's copy is a plain file
         io = AsyncS3CheckpointIO()
         io.save_checkpoint(torch.load(file, mmap=True), f"{url}/stock.ckpt")
         io.saver.wait()

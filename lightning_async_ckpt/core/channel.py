@@ -55,7 +55,7 @@ class Channel:
         """If memory is short, the `obsolete` saves are skipped. From `on_accept` on, an outcome will follow."""
         uploader, size = self.outbox.uploader(save.spec), space_needed(storages)
         holding, shared, ownership = self.leases.open(save.op, size), options.shared_copy, options.ownership
-        if not self.arena.claim(size):
+        if not (self.leases.slot_for(size) or self.arena.claim(size)):
             self._stream(save, storages, holding, on_accept)
             return
         try:
@@ -67,7 +67,8 @@ class Channel:
                         self.outbox.announce(Supersede(op))
                 holding.leases.append(lease or self._block_until(attempt, save.url))
             may_clone = self._settings.device_clone and not ownership.needs_all_memory
-            snapshot = Snapshot(self.arena, holding.leases[-1], storages, placed, ownership.deferrable, may_clone)
+            arena = holding.leases[-1].arena
+            snapshot = Snapshot(arena, holding.leases[-1], storages, placed, ownership.deferrable, may_clone)
         except BaseException:
             self.leases.close(save.op)
             raise
@@ -75,13 +76,13 @@ class Channel:
         if shared and not placed:
             shared.placement, shared.snapshot = Placement(holding.leases[-1], storages, snapshot.offsets), snapshot
         on_accept()
-        self.outbox.post(uploader, replace(save, offsets=snapshot.offsets), (*earlier, snapshot))
+        self.outbox.post(uploader, replace(save, offsets=snapshot.offsets, slot=arena.path), (*earlier, snapshot))
 
     def lend(self, lend: Lend, storages: list[torch.UntypedStorage], ownership: Ownership) -> None:
         """Copy the tensors for a share of rank 0's upload, unless that would mean waiting for memory."""
         uploader, size = self.outbox.uploader(lend.spec), space_needed(storages)
         self._take_back(keep=SNAPSHOTS_LENT - 1)
-        holding, attempt = self.leases.open(lend.op, size), self.leases.attempt(size)
+        holding, attempt = self.leases.open(lend.op, size), self.leases.attempt(size, in_slot=False)
         self._lent.append(lend.op)
         if not (lease := attempt()):
             self._take_back(keep=1)
@@ -140,7 +141,7 @@ class Channel:
                 format_size(capacity),
             )
         slot = min(capacity // 8, 8 * MIB)
-        ring = self._block_until(self.leases.attempt(capacity - capacity % slot), save.url)
+        ring = self._block_until(self.leases.attempt(capacity - capacity % slot, in_slot=False), save.url)
         holding.leases.append(ring)
         self.arena.share(ring)  # the save may fail, and release it, while a slot is being filled
         fed = 0
@@ -179,9 +180,13 @@ class Channel:
     def close(self, timeout: float) -> None:
         self.outbox.close(timeout)
         self.arena.close()
+        if self.leases.slots:
+            self.leases.slots.close()
 
     def disown(self) -> None:
         """In a forked child."""
         for uploader in self.outbox.uploaders.values():
             uploader.disown()
         self.arena.disown()
+        if self.leases.slots:
+            self.leases.slots.disown()

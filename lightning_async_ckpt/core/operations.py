@@ -61,6 +61,7 @@ class Operations:
     def __init__(self, settings: Settings, access: Access, features: dict[str, Features]) -> None:
         self._settings, self._access, self._features = settings, access, features
         self.sharers = 1  # the processes on this node that save, and so share its memory
+        self.only_lends = False  # it helps with rank 0's uploads, and saves nothing itself
         self.hosting: Hosting = "child"
         self.display: Display = "bar"  # of a wait that shows its progress
         self.hooks: dict[object, Callable[[Ticket], object]] = {}  # by who has added them

@@ -165,7 +165,9 @@ class Saver:
     def warm(self, place: Place, size: int, device: torch.device | str | None = None) -> None:
         """Start the uploader, and prepare memory for saves of `size` bytes, so that the first ones are quick too."""
         channel = self.operations.open()
-        channel.leases.warm(size, devices.platform.device_at(torch.device(device)) if device else None)
+        channel.leases.warm(
+            size, devices.platform.device_at(torch.device(device)) if device else None, not self.operations.only_lends
+        )
         channel.outbox.connect(self.access.spec(self.access.locate(place)))
 
     def recover(self, place: Place) -> None:

@@ -1,6 +1,5 @@
 """What earlier attempts have left in the nodes' tiers: resume from it at once, and let the store catch up later."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,10 +15,10 @@ from ..errors import CheckpointError, CorruptCheckpointError, NotFoundError, Out
 from ..format import styles
 from ..storage import urls
 from ..storage.base import Reader
-from ..storage.local import LocalStore
 from ..tiers.entry import Origin, Spilled
 from ..tiers.local import LocalTier
 from ..tiers.peers import Peers
+from ..tiers.slot_files import TierStore
 from ..tiers.survey import Held, StoredRuns, TierSave, Verdict, group
 from ..tiers.view import TierView
 
@@ -75,12 +74,8 @@ class Recovery:
         return [
             Held(entry, self._node, entry.is_uploaded(), entry.is_in_use())
             for entry in entries
-            if urls.is_within(entry.url, folder) and self._is_present(entry)
+            if urls.is_within(entry.url, folder) and entry.is_present()
         ]
-
-    def _is_present(self, entry: Spilled) -> bool:
-        paths = {entry.path(name): file.size for name, file in entry.files.items()}
-        return all(os.path.isfile(path) and os.path.getsize(path) == size for path, size in paths.items())
 
     def _ask_store(self, folder: str, saves: list[TierSave]) -> tuple[Origin, list[Verdict]]:
         runs = StoredRuns(self._saver.store(folder, with_tiers=False))
@@ -156,7 +151,7 @@ class Recovery:
         if held.node != self._node and self._peers:
             return self._peers.open(self._worker_for(held), held.entry, name, url)
         try:
-            return LocalStore().open(held.entry.path(name))
+            return TierStore().open(held.entry.path(name))
         except NotFoundError:
             raise CorruptCheckpointError(f"{url} has vanished from {held.entry.folder}.") from None
 

@@ -24,7 +24,8 @@ class RunTiers:
     def __init__(self, saver: Saver, ranks: Ranks) -> None:
         assert saver.tier
         self._saver, self._tier, copies = saver, saver.tier, saver.settings.peer_copies
-        nodes = nodes_by_tier(ranks, saver.tier)
+        self._rank, nodes = ranks.rank, nodes_by_tier(ranks, saver.tier)
+        self._is_in_memory = saver.tier.is_in_memory()
         others = len(set(nodes)) - 1
         if copies > others and ranks.rank == 0:
             problem = f"there are only {others + 1} nodes" if others else "all ranks share one tier"
@@ -87,20 +88,28 @@ class RunTiers:
                 return False
             return entry.origin.number < before if entry.origin.attempt == own else entry.stamp.attempt < attempt
 
-        self._evict(is_obsolete, wait)
+        self._evict(own, is_obsolete, wait)
 
     def drop(self, folder: str, number: int) -> None:
         """Delete this node's part of a snapshot that another rank has refused."""
         origin = self._origins[folder]
-        self._evict(lambda e: bool(e.origin and (e.origin.attempt, e.origin.number) == (origin.attempt, number)))
+        self._evict(
+            origin.attempt, lambda e: bool(e.origin and (e.origin.attempt, e.origin.number) == (origin.attempt, number))
+        )
 
-    def _evict(self, is_obsolete: Callable[[Spilled], bool], wait: bool = False) -> None:
+    def _evict(self, attempt: str, is_obsolete: Callable[[Spilled], bool], wait: bool = False) -> None:
         earlier = self._retiring
+
+        def has_live_slot(entry: Spilled) -> bool:
+            return bool(self._is_in_memory and entry.origin and entry.origin.attempt == attempt and entry.is_in_slot())
+
+        if self._is_in_memory:  # at once, since the next snapshot needs the slot. It frees no pages, so it is quick.
+            self._tier.evict_all(lambda entry: is_obsolete(entry) and entry.rank == self._rank and has_live_slot(entry))
 
         def evict() -> None:
             if earlier:
                 earlier.join()
-            self._tier.evict_all(is_obsolete)
+            self._tier.evict_all(lambda entry: is_obsolete(entry) and not has_live_slot(entry))
 
         self._retiring = threading.Thread(target=evict, daemon=True)  # freeing a gigabyte takes longer than a snapshot
         self._retiring.start()

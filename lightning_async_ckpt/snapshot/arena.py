@@ -27,16 +27,17 @@ _RESERVE = 200 * MIB  # for the uploader
 
 @dataclass(slots=True, eq=False)
 class Lease:
+    arena: "Arena"
     offset: int
     size: int
     holders: int = 1
 
 
 class Arena:
-    def __init__(self, capacity: int, yields: bool = False) -> None:
+    def __init__(self, capacity: int, yields: bool = False, path: str | None = None) -> None:
         """If it `yields`, it uses only as much of its `capacity` as the node's other arenas leave."""
-        self.capacity, self._yields = capacity, yields
-        self.descriptor = _nameless_file()
+        self.capacity, self._yields, self.path = capacity, yields, path
+        self.descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600) if path else _nameless_file()
         try:
             os.ftruncate(self.descriptor, capacity)
             self._map = mmap.mmap(self.descriptor, capacity)
@@ -91,8 +92,12 @@ class Arena:
                 if offset == 0:
                     raise
                 return None  # wait for the memory that is in use instead
-            self._leases.append(Lease(offset, size))
+            self._leases.append(Lease(self, offset, size))
             return self._leases[-1]
+
+    def allocate(self, end: int) -> bool:
+        """Whether the pages up to `end` may be touched."""
+        return True
 
     def share(self, lease: Lease) -> bool:
         """Hold a lease once more. False if it has been given back, and may hold other bytes."""
@@ -143,6 +148,8 @@ class Arena:
         if earlier:
             earlier.join()
         for chunk in range(0, size, CHUNK):
+            if self._closing or not self.allocate(chunk + CHUNK):
+                break
             while self._warmed < min(chunk + CHUNK, size) and not self._closing:
                 start, end = self._warmed, min(self._warmed + _WARM_STEP, self.capacity)
                 if not advise(self.address + start, end - start, MADV_POPULATE_WRITE):

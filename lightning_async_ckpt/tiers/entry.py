@@ -21,6 +21,7 @@ from ..format.styles import DCP
 from ..format.verify import has_sound_frame, verify_local
 from ..storage import urls
 from ..storage.local import LocalStore
+from .slot_files import TierStore, is_in_slot
 
 SUFFIX = ".spill"
 ENTRY = "entry.json"
@@ -101,17 +102,30 @@ class Spilled:
             return cls.decode(file.read(), folder)
         return None
 
+    def is_in_slot(self) -> bool:
+        return any(is_in_slot(self.path(name)) for name in self.files)
+
+    def is_present(self) -> bool:
+        """Whether each file is there, with its size."""
+        with suppress(CheckpointError):
+            for name, expected in self.files.items():
+                with closing(TierStore().open(self.path(name))) as reader:
+                    if reader.size != expected.size:
+                        return False
+            return True
+        return False
+
     def verify(self) -> None:
         """Raises CheckpointError."""
         for name, expected in self.files.items():
-            verify_local(LocalStore(), self.path(name), expected, concurrency=4)
+            verify_local(TierStore(), self.path(name), expected, concurrency=4)
 
     def has_sound_frames(self) -> bool:
         """Whether all is well but for the bytes that a load checks."""
         items = self.shard.index if self.shard and self.shard.style == DCP.name else ()
         for name, expected in self.files.items():
             starts = sorted(item["offset"] for item in items or () if item["file"] == name)
-            with closing(LocalStore().open(self.path(name))) as reader:
+            with closing(TierStore().open(self.path(name))) as reader:
                 if not has_sound_frame(reader, expected, starts or (0,)):
                     return False
         return True

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..storage.base import Store
-from ..storage.local import LocalStore
 from .entry import ENTRY, SUFFIX, Origin, Spilled, erase, held, lock
+from .slot_files import TierStore
 
 _SIZE = "reserved"
 _HEADROOM = 1 << 20  # for an entry's small files and folders
@@ -32,6 +32,16 @@ class LocalTier:
     def make(self) -> None:
         os.makedirs(self.directory, mode=0o700, exist_ok=True)
 
+    def is_in_memory(self) -> bool:
+        import psutil  # which the uploader need not load
+
+        mounts = (each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "tmpfs")
+        directory = os.path.realpath(TierStore().home_of_probes(self.directory))  # it may not exist yet
+        above = (mount for mount in mounts if os.path.commonpath([mount, directory]) == mount)
+        with suppress(OSError):
+            return any(os.stat(mount).st_dev == os.stat(directory).st_dev for mount in above)
+        return False
+
     def _refresh(self) -> tuple[list[Spilled], set[str]]:
         """The finished entries, and the other folders."""
         with self._refreshing:
@@ -53,15 +63,26 @@ class LocalTier:
         """The folders that are being written, or whose writer has died."""
         return [folder for folder in self._refresh()[1] if not os.path.exists(os.path.join(folder, ENTRY))]
 
-    def reserve(self, name: str, size: int) -> tuple[str, int] | None:
-        """A new folder and its lock; None if `size` bytes do not fit even without the uploaded entries."""
-        self.make()
+    def sweep(self) -> None:
+        """Delete what dead processes have left unfinished."""
         with held(self.directory, alone=True, wait=True):
             for folder in self.scrap():
-                self.evict(folder)
+                with held(folder, alone=True) as is_ours:
+                    if is_ours and not os.path.exists(os.path.join(folder, ENTRY)):  # it may have just been finished
+                        erase(folder)
+
+    def reserve(self, name: str, size: int, is_there: bool = False) -> tuple[str, int] | None:
+        """A new folder and its lock; None if `size` bytes do not fit even without the uploaded entries.
+
+        If it `is_there` already, in a slot, it counts towards the limit but needs no free space.
+        """
+        self.make()
+        self.sweep()
+        with held(self.directory, alone=True, wait=True):
             unfinished = self._refresh()[1]
             used = sum(self._sizes.copy().values()) + sum(map(reserved, unfinished))
-            excess = size - min(self._limit - used, shutil.disk_usage(self.directory).free - _HEADROOM)
+            free = shutil.disk_usage(self.directory).free - _HEADROOM + size * is_there
+            excess = size - min(self._limit - used, free)
             uploaded = (entry.folder for entry in self.entries() if entry.is_uploaded()) if excess > 0 else ()
             victims, freed = [], 0
             for folder in uploaded:
@@ -106,7 +127,7 @@ class LocalTier:
         entries = [entry for entry in self.entries() if entry.stamp.save_id == save_id]
         names = [name for entry in entries for name in entry.files if not name or url.endswith(f"/{name}")]
         name = max(names, key=len, default=None)  # `a.pt` and `sub/a.pt` may both be there
-        return [(LocalStore(), entry.path(name)) for entry in entries if name is not None and name in entry.files]
+        return [(TierStore(), entry.path(name)) for entry in entries if name is not None and name in entry.files]
 
 
 def _is_own(folder: str) -> bool:

@@ -5,8 +5,8 @@ A copy is pulled by the rank that keeps it, so both are the same request for a r
 
 import os
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from zlib_ng.zlib_ng import crc32
@@ -18,6 +18,7 @@ from ..storage.base import Reader
 from .connection import Link, Note, PeerLostError, receive, receive_into
 from .entry import ENTRY, SUFFIX, Spilled, held, path_in, unlock
 from .local import LocalTier
+from .slot_files import SLOT, SlotReader, is_in_slot
 
 _PIECE = 8 * MIB
 _WORKING, _DONE, _FAILED = b".", b"+", b"-"  # a keeper's reply: the first for each piece, then one of the others
@@ -62,9 +63,7 @@ class Peers:
 
     def _serve(self, note: Note, connection: socket.socket) -> None:
         if "read" in note:
-            with open(os.path.join(self._tier.directory, note["read"]), "rb") as file:
-                if note["size"]:
-                    connection.sendfile(file, note["offset"], note["size"])
+            _send(os.path.join(self._tier.directory, note["read"]), note["offset"], note["size"], connection)
         elif "keep" in note:
             self._keep(note, connection)
         else:
@@ -134,6 +133,20 @@ class Peers:
 
     def close(self) -> None:
         self._link.close()
+
+
+def _send(path: str, offset: int, size: int, connection: socket.socket) -> None:
+    pieces: Iterable[memoryview | range] = [range(offset, offset + size)]
+    if is_in_slot(path):
+        with suppress(CheckpointError), closing(SlotReader(path)) as reader:
+            pieces = list(reader.pieces(offset, size))
+            path += SLOT
+    with open(path, "rb") as file:
+        for piece in filter(None, pieces):
+            if isinstance(piece, range):
+                connection.sendfile(file, piece.start, len(piece))
+            else:
+                connection.sendall(piece)
 
 
 def _download(reader: Reader, path: str, expected_crc: int, on_piece: Callable[[], None]) -> None:

@@ -45,6 +45,7 @@ class JobContext:
     order: PathOrder = field(default_factory=PathOrder)
     features: dict[tuple[StoreSpec, str], Features] = field(default_factory=dict)
     to_erase: list[Rendezvous] = field(default_factory=list)  # once the trainer has gone
+    slot_locks: dict[str, int | None] = field(default_factory=dict)  # by folder, which thus outlives the trainer
     bytes_moved: int = 0
     trainer_is_impatient: bool = False
     job_has_failed: bool = False

@@ -1,9 +1,11 @@
 """The work of one save, removal or link, stage by stage."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 from ..commit import retention
 from ..commit.receipts import Receipt
@@ -16,13 +18,14 @@ from ..errors import (
     TransientStoreError,
     redact,
 )
-from ..format import catalog
+from ..format import catalog, styles
 from ..storage import urls
 from ..storage.base import Features, Store
 from ..storage.heartbeat import Heartbeat
 from ..storage.local import LocalStore
 from ..storage.retry import Retry
 from ..tiers.entry import Spilled, erase, lock, unlock
+from ..tiers.slot_files import SlotStore
 from . import sources
 from .context import JobContext
 from .messages import Begun, Committed, Consumed, Dropped, Link, Notice, Progress, Released, Remove, Save
@@ -81,6 +84,8 @@ class SaveJob:
         self._spilled: Spilled | None = None
         self._failure = CheckpointError(save.failure) if save.failure else None  # of which other ranks must hear
         self._lock = lock(save.spilled) if save.spilled else None
+        if save.slot and (folder := os.path.dirname(save.slot)) not in context.slot_locks:
+            context.slot_locks[folder] = lock(folder)
         self._transfers: list[Transfer] = []
         self._stored: list[str] = []
         self._heartbeat: Heartbeat | None = None
@@ -111,7 +116,19 @@ class SaveJob:
             return [sources.on_disk(name, self._spilled.path(name)) for name in self._spilled.files]
         if self.ring:
             return sources.in_ring(save.files, self.ring)
-        return sources.in_arena(save.files, self._context.arena, save.offsets or ())
+        return sources.in_arena(save.files, self._memory, save.offsets or ())
+
+    @cached_property
+    def _memory(self) -> memoryview:
+        try:
+            return sources.mapped(self._save.slot) if self._save.slot else self._context.arena
+        except FileNotFoundError:
+            raise CheckpointError(f"{self._save.slot}, which held its snapshot, has been deleted.") from None
+
+    def _slot_to_adopt(self) -> str | None:
+        """A save for the store would keep its slot for too long. A stock loader needs a folder of real files."""
+        save = self._save
+        return None if save.for_store or (save.shard and save.shard.style == styles.FOLDER.name) else save.slot
 
     def _only_spill(self) -> Committed | Dropped:
         save, started = self._save, time.monotonic()
@@ -127,16 +144,16 @@ class SaveJob:
     def _spill(self) -> None:
         save, tier, contents = self._save, self._context.tier, self._contents()
         assert tier
-        folder = None
+        folder, slot = None, self._slot_to_adopt()
         try:
-            reserved = tier.reserve(self._label, sum(content.size for content in contents))
+            reserved = tier.reserve(self._label, sum(content.size for content in contents), is_there=bool(slot))
             if reserved is None:
                 self._could_not_spill("it does not fit in spill_limit or on the disk.")
                 return
             folder, self._lock = reserved
             entry = Spilled(folder, save.url, save.stamp, {}, save.shard, save.origin)
             unthrottled = replace(self._context.shared, throttle=Throttle(None))
-            disk = LocalStore().with_retry(self.retry)
+            disk = (SlotStore(slot, self._memory) if slot else LocalStore()).with_retry(self.retry)
             for content in contents:
                 transfer = Transfer(
                     unthrottled, disk, Features(), entry.path(content.name), content, on_progress=self._moved

@@ -67,6 +67,7 @@ class Save:
     stamp: Stamp
     files: tuple[File, ...] = ()
     offsets: Sequence[int] | None = None  # of every record in the arena; None if `Feed` brings the bytes
+    slot: str | None = None  # a file in the tier, if the `offsets` are in that
     ring_size: int = 0  # with `Feed`: the most that can be in the arena at once
     shard: Shard | None = None
     failure: str | None = None  # the snapshot failed, and other ranks must hear of it

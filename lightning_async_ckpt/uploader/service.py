@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from ..commit.rendezvous import kind_of
 from ..errors import CheckpointError, redact
 from ..storage.registry import StoreSpec
+from ..tiers.entry import unlock
 from ..tiers.local import LocalTier
 from . import messages
 from .context import JobContext
@@ -67,6 +68,11 @@ class Service:
                 self._drain()
             for rendezvous in self._context.to_erase:
                 rendezvous.erase()
+            if self._context.tier:
+                with suppress(OSError):
+                    for descriptor in filter(None, self._context.slot_locks.values()):
+                        unlock(descriptor)
+                    self._context.tier.sweep()
         finally:
             with self._changed:
                 self._stopped.set()

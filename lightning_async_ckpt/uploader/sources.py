@@ -6,6 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from ..errors import CheckpointError
@@ -13,6 +14,7 @@ from ..format.files.cutting import ReadRecord, cut
 from ..format.files.layout import PlainBytes
 from ..storage.base import Part
 from ..storage.retry import Retry
+from ..tiers.slot_files import SLOT, SlotReader, is_in_slot
 from .finite import checking
 from .messages import Feed, File
 
@@ -53,10 +55,23 @@ def _cut(file: File, read: ReadRecord, part_size: int) -> Iterator[Part]:
     return cut(file.layouts, checking(read, file.finite), part_size)
 
 
-def on_disk(name: str, path: str) -> Content:
+def mapped(path: str) -> memoryview:
     with open(path, "rb") as file:
-        data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if os.path.getsize(path) else b""
-    return in_memory(name, memoryview(data))
+        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if os.path.getsize(path) else b"")
+
+
+def on_disk(name: str, path: str) -> Content:
+    if not is_in_slot(path):
+        return in_memory(name, mapped(path))
+    with closing(SlotReader(path)) as reader:
+        slot = mapped(path + SLOT)
+        views = [slot[p.start : p.stop] if isinstance(p, range) else p for p in reader.pieces(0, reader.size)]
+
+    def read(record: int, offset: int, limit: int) -> memoryview:
+        return views[record][offset : offset + limit]
+
+    layout = PlainBytes(tuple(map(len, views)))
+    return Content(name, reader.size, lambda part_size, retry: cut([layout], read, part_size))
 
 
 def in_memory(name: str, data: memoryview) -> Content:

@@ -121,7 +121,6 @@ def test_a_resume_reads_once_and_all_ranks_fall_back_together(s3, tmp_path, job,
     size, notes = ranks.notes("size", 0)[0]["size"], [ranks.notes("source", rank) for rank in range(2)]
     assert [[note["found"] for note in own] for own in notes] == [[[2], [1], [1]]] * 2
     from_tier, _, from_store = (first["read"] + second["read"] for first, second in zip(*notes, strict=True))
-    print("READ", job.__name__, size, from_tier, from_store)
     assert 0.9 * size < from_tier < 1.3 * (size + needed_by_both) and 0.9 * size < from_store < 1.3 * size
 
 

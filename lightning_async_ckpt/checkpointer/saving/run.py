@@ -57,7 +57,7 @@ class TrainingRun:
         self._shared_copy: SharedCopy | None = None
         self._sharing = ExitStack()
         self._last_link: tuple[str, str, int] | None = None
-        saver.operations.sharers = 1
+        saver.operations.sharers, saver.operations.only_lends = 1, not self.saves_here
         if state.is_sharded:
             offers = ranks.gather((new_run_id(), own := machine()))
             saver.join_run(offers[0][0])
