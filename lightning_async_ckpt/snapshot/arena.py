@@ -35,7 +35,10 @@ class Lease:
 
 class Arena:
     def __init__(self, capacity: int, yields: bool = False, path: str | None = None) -> None:
-        """If it `yields`, it uses only as much of its `capacity` as the node's other arenas leave."""
+        """If it `yields`, it uses only as much of its `capacity` as the node's other arenas leave.
+
+        Only a slot in a tier has a `path`.
+        """
         self.capacity, self._yields, self.path = capacity, yields, path
         self.descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600) if path else _nameless_file()
         try:
