@@ -57,18 +57,13 @@ def ingest(config):
 
     data = ray.data.range_tensor(20_000_000, shape=(64, 64), override_num_blocks=20_000)
     with tempfile.TemporaryDirectory() as scratch:
-        rates = fit("ingest", config | {"caps": [None], "result": f"{scratch}/result"}, datasets={"train": data})
-    rows = [
-        [
-            cap,
-            f"{r['speed'] / MB:.0f} MB/s",
-            f"{r['quiet']:,.0f}",
-            f"{r['uploading']:,.0f}",
-            f"{r['uploading'] / r['quiet']:.0%}",
-        ]
-        for cap, r in rates.items()
-    ]
-    print_table(["`bandwidth`", "Upload", "Rows/s without", "Rows/s during", "Share"], rows)
+        turns = fit("ingest", config | {"result": f"{scratch}/result"}, datasets={"train": data})
+    rows, totals = [], {name: [*map(sum, zip(*each, strict=True))] for name, each in turns.items()}
+    quiet, sent = totals["nothing"][0] / totals["nothing"][1], config["saves"] * config["size"] / MB
+    for name, (count, seconds) in totals.items():
+        speed = 0 if name == "nothing" else sent / seconds
+        rows.append([name, f"{speed:.0f} MB/s", f"{count / seconds:,.0f}", f"{count / seconds / quiet:.0%}"])
+    print_table(["Uploading", "Speed", "Rows/s", "Share"], rows)
 
 
 def tune(config):

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from ray.train.lightning import RayDeepSpeedStrategy, RayLightningEnvironment, RayTrainReportCallback
 
+from harness.servers import Server
 from lightning_async_ckpt import Saver, Settings
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model, copy_seconds
@@ -16,6 +17,7 @@ from lightning_async_ckpt.cli.bench.peers import MAKERS
 from lightning_async_ckpt.integrations.ray.internals import has_unregistered_reports
 from lightning_async_ckpt.ray import RayAsyncReportCallback
 
+from . import bare_upload
 from .common import QUIET
 from .zero import zero3_config
 
@@ -76,7 +78,7 @@ def ingest(config):
         iter(ray.train.get_dataset_shard("train").iter_batches(batch_size=256)),
         torch.rand(config["size"] // 4),
     )
-    rates = {}
+    turns = {"nothing": [], "bare sockets": [], "ours": []}
 
     def read(goes_on):
         started, count = time.perf_counter(), 0
@@ -85,15 +87,14 @@ def ingest(config):
         return count, time.perf_counter() - started
 
     read(lambda seconds: seconds < 10)
-    for cap in config["caps"]:
-        with Saver(Settings.read(storage_options=config["options"], bandwidth=cap)) as saver:
-            saver.save(state, f"{config['url']}/ingest.ckpt").wait()
-            turns = {"quiet": [], "uploading": []}
-            for _ in range(config["saves"]):
-                ticket = saver.save(state.add_(1), f"{config['url']}/ingest.ckpt")
-                turns["uploading"].append(read(lambda seconds: not ticket.ended.is_set()))  # noqa: B023
-                turns["quiet"].append(read(lambda seconds: seconds < 8))
-        totals = {name: [sum(column) for column in zip(*rows, strict=True)] for name, rows in turns.items()}
-        rates[cap or "none"] = {name: count / seconds for name, (count, seconds) in totals.items()}
-        rates[cap or "none"]["speed"] = config["saves"] * config["size"] / totals["uploading"][1]
-    Path(config["result"]).write_text(json.dumps(rates))
+    urls = bare_upload.signed_urls(Server(config["options"]["endpoint_url"]), f"{config['url']}/bare", config["size"])
+    with Saver(Settings.read(storage_options=config["options"])) as saver:
+        saver.save(state, f"{config['url']}/ingest.ckpt").wait()
+        for _ in range(config["saves"]):
+            ticket = saver.save(state.add_(1), f"{config['url']}/ingest.ckpt")
+            turns["ours"].append(read(lambda seconds: not ticket.ended.is_set()))  # noqa: B023
+            turns["nothing"].append(read(lambda seconds: seconds < 8))
+            process = bare_upload.start(urls)
+            turns["bare sockets"].append(read(lambda seconds: process.poll() is None))  # noqa: B023
+            assert process.returncode == 0
+    Path(config["result"]).write_text(json.dumps(turns))

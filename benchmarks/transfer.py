@@ -28,6 +28,7 @@ from lightning_async_ckpt._util.units import GIB, MIB, parse_size
 from lightning_async_ckpt.cli.bench.model import Model, tensors_in, width_for
 from lightning_async_ckpt.core import lifecycle
 
+from . import bare_upload
 from .common import MB, milliseconds, print_table, store
 
 REPEATS = 3
@@ -90,7 +91,12 @@ def s3_connector(server, url, data):
             writer.write(data[start : start + 16 * MIB])
 
 
-PEERS = {"`s3fs.pipe`": s3fs_pipe, "s3torchconnector": s3_connector}
+def bare_sockets(server, url, data):
+    view, size = memoryview(data), bare_upload.PART
+    bare_upload.send(bare_upload.signed_urls(server, f"{url}s", len(data)), lambda part: view[part * size :][:size])
+
+
+PEERS = {"`s3fs.pipe`": s3fs_pipe, "s3torchconnector": s3_connector, "bare sockets": bare_sockets}
 
 
 @contextmanager
