@@ -23,6 +23,7 @@ from .saving.run import TrainingRun
 from .series import Series
 from .snapshots import Snapshots
 from .subject import Extras, Subject
+from .watching.watch import Watch
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class BaseCheckpointer:
         self._subject, self._policy, self._has_budget = subject, policy, has_budget
         self.intervals, self._budget = intervals or Intervals(), Budget(policy, 0.0)
         self.attempt = Attempt(run, subject, series, policy)
+        self.watch = Watch(run, self.attempt)
         self._agreed = Vote.NONE
         self._has_begun = self._has_unsaved_work = self._has_said_outlook = False
         self._call_seconds = self._said_interval = self._saved_at = self._stepped_at = 0.0
@@ -68,6 +70,7 @@ class BaseCheckpointer:
             raise
         self.position.follow_all_loaders()
         self._votes, self._snapshots = Votes(self.run.ranks), Snapshots(self.run, self.attempt)
+        self.watch.set_up(self._snapshots)
 
     def resume(self, load: Callable[[Any], T], start: Place | None = None, otherwise: Iterable[str] = ()) -> T | None:
         """Returns what `load` does, or None for a new run. `start` is where the script says that the run begins."""
@@ -91,6 +94,17 @@ class BaseCheckpointer:
         self._stepped_at = now = time.monotonic()
         self._budget = Budget(self._policy, now, has_tier=self._snapshots.tiers is not None)
         self.intervals.start_over(step, now)
+        self.watch.begin(step, self._subject.modules(), self._policy.hang_timeout)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """On rank 0, for your logger: `goodput`, `steps_at_risk` and `work_at_risk_s`. It costs no I/O.
+
+        The dictionary is empty on other ranks, and before the first step.
+
+            wandb.log({"loss": loss} | run.figures)
+        """
+        return self.watch.figures()
 
     def outlook(self) -> str:
         """From any thread: where a restart would go on."""
@@ -103,6 +117,7 @@ class BaseCheckpointer:
         now, snapshots, self._has_unsaved_work = time.monotonic(), self._snapshots, True
         self._budget.note_step(now - self._stepped_at, is_uploading=snapshots.is_working)
         self.intervals.note_batch(step)
+        self.watch.after_batch(step, now, now - self._stepped_at)
         if ticket := snapshots.take_settled():
             self._account_for(ticket.pause)
         agreed = self._votes.result(self._vote(now))
@@ -170,6 +185,7 @@ class BaseCheckpointer:
         options["helpers"] = self.run.lend(url) if for_store else None
         ticket = self._subject.save(url, extras, options)
         self._snapshots.add(ticket, step, for_store)
+        self.watch.after_save(ticket, step)
         if for_store:
             self.series.after_save(url, ticket)
             self.intervals.start_over(step, time.monotonic())
@@ -183,6 +199,7 @@ class BaseCheckpointer:
     def _finish(self, step: int | None) -> None:
         """Commit `step` and all older saves. It goes first, unless the script has asked for each of them."""
         run, is_urgent = self.run, self._has_budget or bool(self._agreed)
+        self.watch.after_last_step()
         run.catch_up()
         if step is not None:
             self.save_step(step, is_urgent)
@@ -209,6 +226,7 @@ class BaseCheckpointer:
         self._finish(step if is_wanted else None)
         self._hear_notices()  # or one that came during the upload would let the script go on to its next fold
         self._votes.close()
+        self.watch.end("notice" if self._agreed and self._snapshots.lacks_last_upload else "finished")
         if self._agreed:
             self._leave()
 
@@ -217,6 +235,7 @@ class BaseCheckpointer:
         self._agreed |= self._votes.result(self.notice.vote)
 
     def _leave(self) -> NoReturn:
+        self.watch.end("notice")
         self.notice.leave(self._agreed, self.run.ranks.rank)
 
     def close(self) -> None:
@@ -225,6 +244,7 @@ class BaseCheckpointer:
         self._votes.close()
         if not self._has_begun:
             self.attempt.train_nothing()
+            self.watch.note_nothing_to_train()
             self.attempt.announce_resume()
             self.series.after_last_commit()
             # What the script does next, such as its next fold, draws what it would have drawn after training.
@@ -240,6 +260,7 @@ class BaseCheckpointer:
 
     def let_go(self) -> None:
         """Give back the signals, and the title to the run."""
+        self.watch.end()
         self.notice.stop_listening()
         self.position.close()
         self.run.saver.operations.claim = None

@@ -55,6 +55,11 @@ class ContinuousBatches:
         """The optimizer steps so far, including those before a restart."""
         return self._loop.step
 
+    @property
+    def figures(self) -> dict[str, float]:
+        """On rank 0, for your logger: `goodput`, `steps_at_risk` and `work_at_risk_s`."""
+        return self._loop.figures
+
     def save_and_stop(self) -> None:
         """Save at the end of the current step and exit with 143, as on SIGTERM. Call it from any thread of any rank."""
         self._loop.save_and_stop()
@@ -142,6 +147,7 @@ class ContinuousBatches:
                 loop.left_at, loop.epoch, loop.batches = mark, mark["epoch"], mark["total"]
                 loop.end_loop(has_trained=True)
                 return
+        loop.watch.end("interrupted" if way else "error")
         loop.abandon()
 
     def _whole_state(self, watch: StepWatch) -> Extras | None:

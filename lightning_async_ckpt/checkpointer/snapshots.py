@@ -23,7 +23,7 @@ class Snapshots:
         self._unsettled: Ticket | None = None  # the newest, until the next may follow it
         self._upload: Ticket | None = None
         self._newest_step = self._step_in_tiers = 0
-        self._has_diverged = False
+        self.has_diverged = False
 
     def add(self, ticket: Ticket | None, step: int, for_store: bool) -> None:
         self.count += 1
@@ -38,12 +38,12 @@ class Snapshots:
     def _note_outcome(self, step: int, ticket: Ticket) -> None:
         is_first = self._run.ranks.rank == 0
         if ticket.state == "committed":
-            self._has_diverged = False
+            self.has_diverged = False
             if ticket.for_store and is_first:
                 self._attempt.note_commit(ticket.url, step)
         # Of a save for the store, rank 0 hears whichever rank has refused it.
-        elif isinstance(ticket.error, NotFiniteError) and (is_first or not ticket.for_store) and not self._has_diverged:
-            self._has_diverged = True
+        elif isinstance(ticket.error, NotFiniteError) and (is_first or not ticket.for_store) and not self.has_diverged:
+            self.has_diverged = True
             log.error(
                 "The state at step %d is not finite: a trained parameter or the optimizer's state holds NaN or "
                 "infinity. Nothing is saved or removed while that lasts. %s",

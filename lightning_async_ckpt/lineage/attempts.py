@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import OvertakenError
 from ..storage import urls
-from ..storage.base import Store
+from ..storage.base import Entry, Store
 from ..storage.registry import StoreSpec
 from .record import Record
 
@@ -22,9 +22,12 @@ def read(store: Store, folder: str, attempt: int) -> Record | None:
     return None if data is None else Record.decode(data, url)
 
 
+def numbers_of(files: list[Entry]) -> list[int]:
+    return sorted(int(name[1]) for file in files if (name := _NAME.fullmatch(urls.name(file.url))))
+
+
 def newest(store: Store, folder: str) -> Record:
-    names = (_NAME.fullmatch(urls.name(entry.url)) for entry in store.children(urls.join(folder, FOLDER)))
-    attempt = max((int(name[1]) for name in names if name), default=0)
+    attempt = max(numbers_of(store.children(urls.join(folder, FOLDER))), default=0)
     return (read(store, folder, attempt) if attempt else None) or Record()
 
 

@@ -52,6 +52,10 @@ def name_of(record: Record) -> str:
     return f"{record.attempt}-{record.owner}.pulse"
 
 
+def finished_name(record: Record) -> str:
+    return f"{record.attempt}.finished"
+
+
 def url_of(folder: str, name: str) -> str:
     return urls.join(folder, attempts.FOLDER, name)
 
@@ -100,3 +104,11 @@ def live(store: Store, folder: str) -> Pulse | None:
         if file and (pulse := read(store, file.url)) and is_beating(pulse, file, store.now(folder)):
             return pulse
     return None
+
+
+def mark_finished(store: Store, folder: str) -> None:
+    """For a job that finds nothing to train. It changes nothing in a run that is live, or known to be finished."""
+    record = attempts.newest(store, folder)
+    last, marker = read(store, url_of(folder, name_of(record))), url_of(folder, finished_name(record))
+    if record.attempt and not ((last and last.ending == "finished") or store.stat(marker) or live(store, folder)):
+        store.put(marker, b"")

@@ -30,6 +30,7 @@ class Listener(Protocol):
 
 Iterate = Callable[[Callable[[Any], Any], Any], Any]
 _listeners: dict[int, Listener] = {}  # by the loader, while it makes or resets its iterator
+fetches = 0  # from all DataLoaders, which tells the hang watch of a script's own validation
 
 
 def intercept(iterate: Iterate) -> None:
@@ -67,7 +68,8 @@ def _reset(original: Callable[..., None], iterator: Any, loader: Any, first_iter
 
 
 def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
-    attributes = vars(iterator)
+    global fetches
+    attributes, fetches = vars(iterator), fetches + 1
     if not (listener := attributes.get(_LISTENER)):
         return original(iterator)
     try:

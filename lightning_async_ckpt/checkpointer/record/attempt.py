@@ -60,6 +60,8 @@ class Attempt:
         self._is_offline = self._begins_anew = False
         self._line = Line(Record(), ())
         self._loaded: str | None = None
+        self.resumed: Saved | None = None  # if it lies in the run's folder
+        self.record = Record()  # from the claim on
         self._own: experiment.Description = {"ranks": run.ranks.count, "seed": description.seed()}
         chosen = {name: value for name, value in subject.hyperparameters.items() if name not in subject.searched}
         self._own["hyperparameters"] = description.hyperparameters_of(chosen)
@@ -198,7 +200,7 @@ class Attempt:
                 record = attempts.read(self._run.saver.store(self.folder), self.folder, saved.attempt)
             return (record or self._line.record).experiment
 
-        self._resumed = self._run.ranks.from_first(experiment_of)
+        self._resumed, self.resumed = self._run.ranks.from_first(experiment_of), self._saved_at(url)
         self._refuse_another()
 
     def note_optimizers(self) -> None:
@@ -250,7 +252,7 @@ class Attempt:
                     self._claim_of(own).write(store, run.saver.features[folder].exclusive_create)
             return own
 
-        record = run.ranks.from_first(write)
+        self.record = record = run.ranks.from_first(write)
         run.saver.operations.claim = self._claim_of(record)
         if run.tiers:
             run.tiers.carry(folder, record)
@@ -268,6 +270,11 @@ class Attempt:
         if undone and self._run.ranks.rank == 0:
             words = experiment.in_words(undone)
             log.warning("The checkpoint's optimizer settings stay, though %s. For the new, %s.", words, _HOW_TO_ALLOW)
+
+    def starting_points(self) -> list[Saved]:
+        """What it has resumed, which may be only in the tiers, and the line's newest in the store."""
+        stored = [saved for saved in self._line.candidates() if saved.is_stored]
+        return [*filter(None, [self.resumed]), *stored[:1]]
 
     def note_commit(self, url: str, step: int) -> None:
         """On rank 0 alone, when the store has got a save."""

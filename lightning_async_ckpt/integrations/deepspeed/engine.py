@@ -29,6 +29,7 @@ from lightning_async_ckpt.snapshot.capture import RankFiles
 from ..ray.worker import new_notice, series_at
 
 _ATTACHED = "_async_checkpoints"
+_LOG_EVERY = 10  # steps
 
 
 def attach(engine: Any, url: Place | None = None, **settings: Unpack[SettingsKeywords]) -> "EngineCheckpoints":
@@ -63,6 +64,7 @@ class EngineCheckpoints:
         if settings.url:
             run.prepare(saver.access.locate(settings.url))
         run.start(engine.global_steps)
+        self._loop: LoopCheckpointer | None = None
         self._attachment = ExitStack()
         self._attachment.callback(vars(engine).pop, _ATTACHED)
         vars(engine)[_ATTACHED] = self
@@ -70,8 +72,15 @@ class EngineCheckpoints:
             self._attachment.callback(wrap(engine, name, wrapper))
 
     def _step(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        engine, before = self._engine, self._engine.global_steps
         result = original(*arguments, **keywords)
-        self._run.step(self._engine.global_steps)
+        self._run.step(step := engine.global_steps)
+        if step != before and step % _LOG_EVERY == 0 and self._loop and self._loop.watch.is_running:
+            # DeepSpeed draws its own figures against the count of samples too.
+            figures = self._loop.watch.figures(self._loop.step + 1)
+            events = [(f"checkpoint/{name}", value, engine.global_samples) for name, value in figures.items()]
+            if events and engine.monitor.enabled:
+                engine.monitor.write_events(events)
         return result
 
     def _save(
@@ -123,7 +132,7 @@ class EngineCheckpoints:
 
         read = Policy.read(**policy)
         series = series_at(self._run, dirpath, "continuous")
-        checkpointer = LoopCheckpointer(self._run, save, load, series, read, new_notice(), start=start)
+        self._loop = checkpointer = LoopCheckpointer(self._run, save, load, series, read, new_notice(), start=start)
         self._attachment.callback(checkpointer.let_go)
         return ContinuousBatches(checkpointer, loader, epochs, steps, self._engine.gradient_accumulation_steps())
 

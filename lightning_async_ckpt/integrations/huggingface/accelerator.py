@@ -31,6 +31,7 @@ from lightning_async_ckpt.storage.registry import as_url
 from ..ray.worker import new_notice
 from . import internals, setups
 from .callers import Callers
+from .figures import log_with_figures
 from .folders import NumberedFolders, exists, fetched
 from .loaders import PreparedLoaders
 from .loop import AccelerateCheckpointer, PreparedBatches
@@ -88,6 +89,7 @@ class AcceleratorCheckpoints:
         self.loaders.resumes_unasked = True
         loop = AccelerateCheckpointer(self._run, save, self._load, series, self._policy, new_notice(), state, start)
         self._attachment.callback(loop.let_go)
+        self._attachment.callback(wrap(accelerator, "log", partial(log_with_figures, loop)))
         return ContinuousBatches(loop, batches, epochs, steps, accelerator.gradient_accumulation_steps)
 
     def wait(self, timeout: float | None = None) -> None:

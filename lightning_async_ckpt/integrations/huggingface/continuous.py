@@ -34,6 +34,7 @@ from lightning_async_ckpt.storage.base import Store
 
 from ..ray.worker import new_notice
 from . import internals, setups
+from .figures import tell_integrations
 from .loaders import LoaderPlace
 from .training import Training
 from .writers import SavedOnce
@@ -62,6 +63,7 @@ class _Checkpointer(BaseCheckpointer):
 
     def during_evaluation(self, step: int, go_back: Callable[[], None]) -> None:
         """Ahead of each of its batches. On a notice it commits the step, and exits."""
+        self.watch.note_validation_batch()
         self._agreed |= self._votes.result(self.notice.vote) & (Vote.STOP | Vote.REQUEUE)
         if self._agreed:
             go_back()
@@ -226,6 +228,7 @@ class ContinuousTraining(Training):
     def _evaluate(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if self._loaded and not self._has_begun:  # `eval_on_start`, which the run has had
             return {}
+        self.checkpointer.watch.before("validation")
         if not self._has_begun or hasattr(setups.inner_optimizer(self._trainer.optimizer), "eval"):
             return original(*arguments, **keywords)  # a schedule-free optimizer evaluates other weights than it trains
         random, place = randomness.capture(), self._place_at_end or self._data.state()
@@ -247,12 +250,16 @@ class ContinuousTraining(Training):
 
     def _log_evaluate_save(self, original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         trainer, self._logs = self._trainer, [arguments[1], keywords.get("learning_rate")]
+        is_logged = trainer.control.should_log
         if self._count_step():
             self.checkpointer.after_batch(self._step)
         else:
+            self.checkpointer.watch.before("end of epoch")
             # A run that has stopped in mid-epoch goes on there, if it is given more steps.
             self._place_at_end = self._data.state(ends_pass=not trainer.control.should_training_stop)
         original(*arguments, **keywords)
+        if is_logged:
+            tell_integrations(trainer, self.checkpointer.figures)
 
     def _finalize(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self._trainer.control.should_training_stop |= self._has_begun

@@ -38,6 +38,7 @@ class _FabricState(TrainingState):
         self.is_sharded = bool(self._sharding and self._sharding.saves_shards)
         self.things: list[weakref.ref[Any]] = []
         self.steps = self.backward_passes = 0
+        self.loops: weakref.WeakSet[LoopCheckpointer] = weakref.WeakSet()
 
     def _alive(self, kind: type) -> list[Any]:
         return [thing for reference in self.things if isinstance(thing := reference(), kind)]
@@ -81,8 +82,12 @@ class FabricMixin(Mixin):
 
     def _report(self, ticket: Ticket) -> None:
         if self.is_global_zero:
-            log_figures(self._plugin.saver, self.loggers, ticket.step, ticket)
+            log_figures(self._plugin.saver, self.loggers, ticket.step, self._running_loops(), ticket)
         self.stock.call(HOOKS[ticket.state], fabric=self, ticket=ticket)
+
+    def _running_loops(self) -> list[LoopCheckpointer]:
+        run: Any = self._plugin.fabric_run
+        return [loop for loop in run.state.loops if loop.watch.is_running] if run else []
 
     def _note(self, result: Any) -> Any:
         run: Any = self._run()
@@ -108,7 +113,8 @@ class FabricMixin(Mixin):
         run.step(run.state.steps)
         run.state.backward_passes += 1
         if run.state.backward_passes % _LOG_EVERY == 0 and self.is_global_zero:
-            log_figures(run.saver, self.loggers, run.state.backward_passes)
+            loops = self._running_loops()
+            log_figures(run.saver, self.loggers, loops[0].step + 1 if loops else run.state.backward_passes, loops)
 
     def _copy_of(self, path: Any) -> str | None:
         """Where a URL in the variable keeps a local checkpoint too. The script still finds its own."""
@@ -171,6 +177,7 @@ class FabricMixin(Mixin):
         prepare = self.stock.to_device if moves else lambda batch: batch
         series = series_at(run, place, "continuous")
         checkpointer = LoopCheckpointer(run, save, load, series, policy, new_notice(), state, start)
+        run.state.loops.add(checkpointer)  # type: ignore[attr-defined]
         return ContinuousBatches(checkpointer, inner, prepare=prepare, **limits)
 
     def _wrap_with_setup(self, to_run: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -74,6 +74,8 @@ class TrainerCheckpointer(BaseCheckpointer):
         trainer = self._trainer
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         self.after_batch(self._step, self._is_between_steps(has_stepped or trainer.fit_loop._skip_backward))
+        if trainer.is_last_batch:
+            self.watch.before("end of epoch")
 
     def _is_between_steps(self, has_stepped: bool) -> bool:
         """Whether no gradients are held, which a checkpoint would lose."""
@@ -84,6 +86,8 @@ class TrainerCheckpointer(BaseCheckpointer):
 
     def during_validation(self, own: Vote, ahead: Ahead) -> Vote:
         """One round of votes, with this rank's `own` place in the validation. On a notice it commits, and exits."""
+        if own & Vote.IN_LOADER:
+            self.watch.note_validation_batch()
         agreed = self._votes.result(self._vote(time.monotonic()) | own)
         self._agreed |= agreed & (Vote.STOP | Vote.REQUEUE)
         if agreed & Vote.IN_LOADER and self._progress.ahead_of_validation["gradients"] is not None:

@@ -60,7 +60,7 @@ class AsyncCheckpointHooks(Callback):
         if (run := run_of(trainer)) and not trainer.fast_dev_run:
             step, every = trainer.global_step, trainer.log_every_n_steps
             if run.step(step) and every and step % every == 0 and trainer.is_global_zero:
-                log_figures(run.saver, trainer.loggers, step)
+                log_figures(run.saver, trainer.loggers, step, checkpointers_of(trainer))
 
     def on_validation_batch_end(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
         if run := run_of(trainer):

@@ -50,6 +50,8 @@ class ValidationLoopMixin(Mixin):
         if progress is None or trainer.sanity_checking:
             return self.stock.run()
         progress.ahead_of_validation = progress.mark()
+        for checkpointer in checkpointers_of(trainer):
+            checkpointer.watch.before("validation")
         if hook := progress.take_unfinished(VALIDATION_END):
             trainer._logger_connector.epoch_end_reached()
             with torch.no_grad(), hook_calls.only_after(trainer, VALIDATION_END, hook["saver"]):

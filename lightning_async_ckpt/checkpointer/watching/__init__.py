@@ -1,0 +1,1 @@
+"""What a run tells its owner while it trains: the heartbeat, goodput, and hangs."""
