@@ -92,12 +92,15 @@ def main():
             stopped, _ = train(command, steps, notice_after=steps + steps // 2 - 1)
             print("The same command again", flush=True)
             resumed, weights = train(command, steps)
+            asked = [sys.executable, "-m", "lightning_async_ckpt.cli", "status", url]
+            status = subprocess.run(asked, stdout=subprocess.PIPE, text=True)
         finally:
             saver.remove(url)
     once, is_same = [*stopped, *resumed] == list(unbroken), (stopped | resumed, weights) == (unbroken, expected)
     print(f"\nThe run resumed after step {max(stopped)}. {'Every' if once else 'Not every'} step ran exactly once.")
     print(f"Its weights and losses {'equal' if is_same else 'differ from'} those of the unbroken run, bit for bit.")
-    return int(not (once and is_same))
+    print(f"\n$ lightning-async-ckpt status {url}\n{status.stdout}", end="")
+    return int(not (once and is_same and status.returncode == 0))
 
 
 if __name__ == "__main__":

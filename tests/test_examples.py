@@ -25,6 +25,8 @@ def test_the_demo_preempts_and_resumes_a_real_model(tmp_path):
         eventually(job.is_over, 550)
     assert job.status == 0, job.output()
     assert "Every step ran exactly once." in job.output() and "Its weights and losses equal" in job.output()
+    status = job.output().partition("$ lightning-async-ckpt status")[2]
+    assert "finished: it reached its last step" in status and "notice" in status
 
 
 @needs_much_memory

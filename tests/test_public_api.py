@@ -68,7 +68,7 @@ METHODS = {
     package.Checkpointer: {
         "continuous": "loader epochs steps batches_per_step",
         "save": "name",
-        **dict.fromkeys(("restore", "after_step", "step", "save_and_stop", "wait"), ""),
+        **dict.fromkeys(("restore", "after_step", "step", "figures", "save_and_stop", "wait"), ""),
     },
     EngineCheckpoints: {"save_consolidated": "place", "wait": "timeout", "close": ""},
     huggingface.AcceleratorCheckpoints: {"continuous": "loader epochs steps start", "wait": "timeout", "close": ""},

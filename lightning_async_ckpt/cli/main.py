@@ -13,7 +13,7 @@ from ..errors import CheckpointError, CorruptCheckpointError, redact
 from .output import COULD_NOT_RUN, FOUND_PROBLEM, Result, in_own_terms
 
 _EPILOG = """Credentials come from each cloud's variables, an AWS profile, or fsspec's configuration.
-Exit status: 0 for success, 1 if a checkpoint or the store has a problem, 2 if the command could not run."""
+Exit status: 0 for success, 1 if a run, a checkpoint or the store has a problem, 2 if the command could not run."""
 _INTERRUPTED = 130
 _MODULES = {"bench": ".bench.command"}
 
@@ -54,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
 
     below, scratch = "a checkpoint, or a folder to search", "the folder that checkpoints will go to"
     command("ls", "List checkpoints with their step, size, age and state.", f"{below}, or a spill_dir")
+    status = command("status", "Show whether a run is alive, and what it has kept.", "a run, or a folder of runs")
+    status.add_argument("--plot", metavar="FILE", help="draw steps against time into a .png, .svg or .pdf")
     command("verify", "Read checkpoints and check their checksums.", below)
 
     export = command(

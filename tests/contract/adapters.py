@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+import threading
 import time
 from dataclasses import dataclass, field
 from itertools import islice
@@ -44,6 +45,9 @@ class Plan:
 
     def diverge(self, net):
         next(net.parameters()).data.fill_(math.nan)
+
+    def hang(self, net):
+        threading.Event().wait()
 
     def stand_still(self, net):
         self.note(pid=os.getpid())

@@ -13,6 +13,7 @@ import pytest
 from harness import warm
 from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.storage.access import Access
+from tests.checkpointer.watching.loops import status_of
 from tests.contract.adapters import ADAPTERS, STEPS
 from tests.support import eventually, job, uploaders_of
 
@@ -30,6 +31,10 @@ class Outcome:
     weights: str | None
     stored: dict  # afterwards, the step of each committed checkpoint by its URL
     registered: list | None  # the steps that Ray lists
+    seen: dict  # afterwards, by `status`
+
+    def facts(self):
+        return *(self.seen[key] for key in ("state", "step", "stored_step")), self.seen["attempts"][-1]["ended"]
 
 
 class Run:
@@ -55,7 +60,8 @@ class Run:
             Path(f"{path}.go").touch()
             (status,) = process.wait()
             weights, registered = (next(iter(each), None) for each in (noted("weights"), process.said("registered")))
-            return Outcome(status, process.output(), noted("step"), weights, self.stored(), registered)
+            seen = status_of(self.url, self._server.options)
+            return Outcome(status, process.output(), noted("step"), weights, self.stored(), registered, seen)
 
         config = {"adapter": self.adapter, "plan": plan, "s3": self._server.options}
         with (
@@ -138,15 +144,18 @@ def steps_after(step):
 def test_a_notice_commits_the_step_and_ends_the_job(run, noticed):
     assert noticed.steps == [1, 2] == [1, *noticed.stored.values()], noticed.output
     assert noticed.status == (1 if run.is_in_ray else 143) and "A restart goes on from step 2" in noticed.output
+    assert noticed.facts() == ("stopped", 2, 2, "notice")
 
 
 def test_a_killed_job_leaves_what_its_budget_has_saved(killed):
     assert killed.steps == [3, 4, 5] and newest(killed) in (3, 4) and killed.status != 0, killed.output
+    assert killed.seen["stored_step"] == newest(killed)
 
 
 def test_a_state_that_is_not_finite_replaces_nothing(run, killed, diverged):
     assert diverged.steps == steps_after(newest(killed)) and diverged.status == 0, diverged.output
     assert diverged.stored == killed.stored and "is not finite" in diverged.output
+    assert diverged.facts() == ("diverged", STEPS, newest(killed), "finished")
     assert not run.is_in_ray or (diverged.registered[0], diverged.registered[-1]) == (2, newest(killed))
 
 
@@ -160,6 +169,14 @@ def test_an_overtaken_job_stops_and_changes_nothing(rivals):
     zombie, later = rivals
     assert zombie.status != 0 and "has taken over the run" in zombie.output, zombie.output
     assert zombie.stored == later.stored
+    assert zombie.facts() == ("finished", STEPS, STEPS, "finished") and 0 < zombie.seen["goodput"] < 1
+
+
+def test_a_job_that_hangs_says_where_and_exits(run, minio, tmp_path):
+    run = Run(run.adapter, minio, tmp_path, run._env)
+    hung = run.start(event="hang", at=3, policy=ALWAYS | {"hang_timeout": 2})
+    assert hung.status == (1 if run.is_in_ray else 124) and "which trains" in hung.output, hung.output
+    assert hung.facts() == ("stopped", 2, newest(hung), "hang")
 
 
 def test_a_finished_job_trains_nothing(unbroken, rivals, finished):

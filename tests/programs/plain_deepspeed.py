@@ -16,10 +16,11 @@ deepspeed.init_distributed("gloo")
 batch = torch.ones(4, 128)
 
 
-def make(stage):
+def make(stage, **more):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
     options = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e5}}
+    options |= more
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=options)[0]
 
 
@@ -72,3 +73,8 @@ for stage in (2, 3):
         steps = engine.load_checkpoint(url, tag)[1]["steps"]
         say(f"resumed{stage}", [steps, train(engine, 2) == losses[steps : steps + 2]])
         checkpoints.close()
+
+engine = make(2, csv_monitor={"enabled": True, "output_path": "monitor"})
+with closing(attach(engine, f"{config['url']}/monitored")) as checkpoints:
+    for _ in checkpoints.continuous([0], steps=10, upload_interval=3600):
+        train(engine, 1)

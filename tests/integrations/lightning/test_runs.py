@@ -80,17 +80,20 @@ def test_infinities_that_are_meant_do_not_stop_the_saves():
 
 @pytest.mark.parametrize("on_error", ["raise", "warn"])
 def test_a_job_that_has_been_overtaken_stops_and_changes_nothing(s3, every_step, on_error):
+    def stored():
+        return {key: s3.read(key) for key in s3.keys() if not key.endswith(".pulse")}  # it says how it has ended
+
     def other_job_runs_on(trainer):
         if trainer.global_step == 4:
             io.wait()
             run(12, folder=None, io=AsyncS3CheckpointIO(s3.url, storage_options=s3.options))
-            left.update({key: s3.read(key) for key in s3.keys()})
+            left.update(stored())
 
     io, left = AsyncS3CheckpointIO(s3.url, storage_options=s3.options, on_error=on_error), {}
     own = ModelCheckpoint(s3.url, every_n_train_steps=1)
     with pytest.raises(OvertakenError, match=f"a job on {socket.gethostname()} has taken over"):
         fit(*every_step(io), own, Hook(on_train_batch_start=other_job_runs_on), io=io)
-    assert left and {key: s3.read(key) for key in s3.keys()} == left
+    assert left and stored() == left
 
 
 def test_neither_a_clock_nor_a_late_file_decides_what_is_newest(monkeypatch):

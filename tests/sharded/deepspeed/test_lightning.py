@@ -316,6 +316,8 @@ def test_a_plain_engine(s3):
         (file,) = (key for key in s3.keys(f"whole{stage}/") if key.endswith(".pt"))
         assert_same(s3.load(file)["module"], s3.load(f"full{stage}.pt"))
     assert done.said("consolidated", 1) == [[8, 10, True, True]] * 2
+    samples, goodput = next(Path("monitor").rglob("checkpoint_goodput.csv")).read_text().split()[-1].split(",")
+    assert samples == "80" and 0 < float(goodput) < 1
     assert main(["export", str(s3.download("whole3", "copy")), "out.ckpt"]) == 0
     assert_same(dict(torch.load("out.ckpt")["state_dict"]), dict(s3.load("full3.pt")))
     torch.testing.assert_close(dict(s3.load("full3.pt")), dict(s3.load("full2.pt")))
