@@ -70,7 +70,8 @@ class LoopCheckpointer(BaseCheckpointer):
         modules = [thing for thing in things if isinstance(thing, torch.nn.Module)]
         optimizers = [thing for thing in things if hasattr(thing, "param_groups") and thing not in modules]
         self._owners = [*modules, *optimizers]
-        subject = Subject(save, modules.copy, optimizers.copy, things.copy, folds.numbers(self._owners))
+        keys = [key for key, thing in self.state.items() if isinstance(thing, torch.nn.Module)]
+        subject = Subject(save, modules.copy, optimizers.copy, things.copy, folds.numbers(self._owners), keys=keys)
         super().__init__(run, subject, series, policy, notice)
         self.data, self.batches_per_step = LoopBatches(), 1
         self.epoch = self.batches = 0  # in all epochs together

@@ -27,3 +27,4 @@ class Subject:
     earlier_runs: Mapping[str, int]  # by folder, how many other runs this process has finished there
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
     searched: frozenset[str] = frozenset()  # settings that the script does not choose, and so cannot change
+    keys: Sequence[str] = ()  # of the modules, if the script's dictionary of state names them

@@ -59,9 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     command("verify", "Read checkpoints and check their checksums.", below)
 
     export = command(
-        "export", "Make one file of full weights from a checkpoint.", "a checkpoint of any kind, or a path from Ray"
+        "export", "Write a checkpoint's full weights.", "a checkpoint of any kind, or a run's folder for its newest"
     )
-    export.add_argument("output", help="a path or URL; one that ends in .safetensors gets that format")
+    export.add_argument("output", help="a .ckpt or .safetensors file, or a folder/ for from_pretrained")
     export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default, the stored one")
     export.add_argument(
         "--strip-prefix", default="", metavar="PREFIX", help="keep only the weights below it, without it"

@@ -89,6 +89,15 @@ class LazyArchive:
         record = self._records[tensor.untyped_storage().data_ptr()]
         return record, record.locate(self._reader)
 
+    def copy(self, tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Read one tensor of `state` into a dense `target`, so that the archive need not keep it."""
+        if tensor.nbytes != tensor.untyped_storage().nbytes():  # a flat buffer is read once for all its views
+            return target.copy_(self.fill(tensor).detach())
+        rest = target.view(-1)
+        for piece in self.stream(tensor):
+            rest[: len(piece)], rest = piece.detach(), rest[len(piece) :]
+        return target
+
     def stream(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         """The elements of one tensor of `state`, in flat pieces. The checksum is checked after the last."""
         if not tensor.numel():

@@ -1,12 +1,12 @@
-"""Load a safetensors file from a store, verified, into one buffer."""
+"""Load a safetensors file from a store, verified, a tensor at a time."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
-from ..errors import CorruptCheckpointError
+from ..errors import CheckpointError, CorruptCheckpointError
 from ..format.files.safetensors import DTYPES, METADATA
 from ..format.manifest import StoredFile
 from ..format.verify import checked_pieces
@@ -15,25 +15,35 @@ from ..storage.base import Reader
 _TORCH_NAMES = {stored: name for name, stored in DTYPES.items()}
 
 
-def load(
+def one_by_one(
     reader: Reader, expected: StoredFile, concurrency: int, tick: Callable[[int], object]
-) -> dict[str, torch.Tensor]:
-    """The library reads only local files, or else makes two more copies."""
-    data = bytearray()
-    for piece in checked_pieces(reader, expected, concurrency):
-        data += piece
-        tick(len(piece))
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The checksum is checked after the last. The library reads only local files, or else makes two more copies."""
+    pieces, rest = checked_pieces(reader, expected, concurrency), memoryview(b"")
+
+    def take(size: int) -> bytearray:
+        nonlocal rest
+        data = bytearray()
+        while len(data) < size:
+            rest = rest or memoryview(next(pieces))
+            piece, rest = rest[: size - len(data)], rest[size - len(data) :]
+            data += piece
+            tick(len(piece))
+        return data
+
     try:
-        start = 8 + int.from_bytes(data[:8], "little")
-        body, tensors = memoryview(data)[start:], {}
-        for name, entry in json.loads(data[8:start]).items():
-            if name != METADATA:
-                dtype, shape = getattr(torch, _TORCH_NAMES[entry["dtype"]]), entry["shape"]
-                own = body[slice(*entry["data_offsets"])]
-                flat = torch.frombuffer(own, dtype=dtype) if math.prod(shape) else torch.empty(0, dtype=dtype)
-                tensors[name] = flat.view([*shape[:-1], -1] if entry["dtype"] == "F4" else shape)
-        return tensors
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        header = json.loads(take(int.from_bytes(take(8), "little")))
+        header.pop(METADATA, None)
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            dtype, shape = getattr(torch, _TORCH_NAMES[entry["dtype"]]), entry["shape"]
+            start, end = entry["data_offsets"]
+            flat = torch.frombuffer(take(end - start), dtype=dtype) if math.prod(shape) else torch.empty(0, dtype=dtype)
+            yield name, flat.view([*shape[:-1], -1] if entry["dtype"] == "F4" else shape)
+    except CheckpointError:
+        raise
+    except (AttributeError, KeyError, RuntimeError, StopIteration, TypeError, ValueError) as error:
         raise CorruptCheckpointError(
             f"{reader.url} is not a safetensors file that torch can read: {error!r}."
         ) from None
+    for _ in pieces:  # to the checksum
+        pass

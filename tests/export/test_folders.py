@@ -56,6 +56,8 @@ def test_the_weights_of_each_kind_of_folder_are_exported(save, tmp_path, kind):
     save(FOLDERS[kind](), tmp_path / "checkpoint-3")
     assert main(["export", str(tmp_path / "checkpoint-3"), str(tmp_path / "out.safetensors")]) == 0
     assert (tmp_path / "out.safetensors").read_bytes() == EXPECTED
+    assert main(["export", str(tmp_path), f"{tmp_path}/out/"]) == 0
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "out/model.safetensors"), WEIGHTS)
 
 
 def test_a_tag_selects_deepspeeds_own_weights_and_a_url_needs_no_temporary_file(save, s3, tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from ..policies.policy import Policy
 from ..saving.run import TrainingRun
 from ..series import Series
 from ..subject import Subject
-from . import description, folds
+from . import description, folds, model
 from .goodness import has_nan
 
 T = TypeVar("T")
@@ -245,6 +245,7 @@ class Attempt:
         record = self._line.claim(self._keep, policy.keep_every)
 
         def write() -> Record:
+            self._own["model"] = model.describe(self._subject.modules(), self._subject.keys).encode()
             own = replace(record, owner=uuid.uuid4().hex, host=socket.gethostname(), experiment=self._own)
             if not self._is_offline:
                 with run.saver.waiting_for(f"the record of {folder}"):

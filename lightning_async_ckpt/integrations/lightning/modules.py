@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.errors import CheckpointError
-from lightning_async_ckpt.export import weights
+from lightning_async_ckpt.export import newest, weights
 from lightning_async_ckpt.storage.base import Store
 
 T = TypeVar("T")
@@ -24,7 +24,8 @@ def load_module(
     if base is None:
         raise CheckpointError(f"Give a subclass of LightningModule, not {module_class!r:.80}.")
     package = base.__module__.partition(".core.")[0]
-    state, extras = weights.read(store, weights.find(store, url), weights.Wanted(key=key, weights_only=weights_only))
+    wanted = weights.Wanted(key=key, weights_only=weights_only)
+    state, extras = newest.read(store, url, None, lambda found: weights.read(store, found, wanted))
     checkpoint = {"pytorch-lightning_version": import_module(package).__version__} | extras | {"state_dict": state}
     # Its public way in is a file, which would take the weights' memory twice more.
     marker = f"{url} (in memory)"

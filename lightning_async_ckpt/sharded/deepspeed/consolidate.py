@@ -1,8 +1,10 @@
 """Put a stored ZeRO checkpoint's weights together, reading no optimizer state. It works without DeepSpeed."""
 
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -23,19 +25,13 @@ _ENGINE_KEYS = frozenset(
     "mp_world_size ds_config ds_version universal_checkpoint_info optimizer_states".split()
 )
 
-# Where the next elements of a stream go: into a flat tensor, or, for a count, nowhere.
-Slot = torch.Tensor | int
+Named = Iterator[tuple[str, Any]]
 
 
 class _Unpickler(TolerantUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         # None of DeepSpeed's own objects holds a weight.
         return Absent if module.startswith("deepspeed.") else super().find_class(module, name)
-
-
-def _open(reader: Reader, tick: Callable[[int], object], weights_only: bool | None) -> LazyArchive:
-    with torch.serialization.safe_globals([] if weights_only is False else _stand_ins(reader)):
-        return LazyArchive(reader, _Unpickler, _CONCURRENCY, tick, weights_only)
 
 
 def _stand_ins(reader: Reader) -> list[Any]:
@@ -56,114 +52,146 @@ def consolidate(
     weights_only: bool | None = False,
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The module's state dict, and the client state that was saved with it."""
+
+    def open_archive(reader: Reader, concurrency: int) -> LazyArchive:
+        with torch.serialization.safe_globals([] if weights_only is False else _stand_ins(reader)):
+            return LazyArchive(reader, _Unpickler, concurrency, tick, weights_only)
+
+    with _opened(store, found, open_archive) as (models, optimizers):
+        weights, state = dict(_Assembly(models, optimizers, dtype).weights()), models[0].state
+        in_order = {name: weights[name] for name in chain(state["module"], weights) if name in weights}
+        return in_order, models[0].fill_keys(state.keys() - _ENGINE_KEYS)
+
+
+def one_by_one(
+    store: Store, found: Checkpoint, unpickler: type[pickle.Unpickler], tick: Callable[[int], object]
+) -> Named:
+    """The module's weights as float32. Their checksums have been checked only when the iteration ends."""
+    with _opened(store, found, lambda reader, concurrency: LazyArchive(reader, unpickler, concurrency, tick)) as files:
+        yield from _Assembly(*files, torch.float32).weights()
+
+
+@contextmanager
+def _opened(
+    store: Store, found: Checkpoint, open_archive: Callable[[Reader, int], LazyArchive]
+) -> Iterator[tuple[list[LazyArchive], list[LazyArchive]]]:
+    """The model's files and the optimizer's, each in the order of the ranks."""
     names = [urls.name(file.url) for file in found.files]
     if any("expert" in name or "expp_rank" in name for name in names):
         raise CheckpointError(f"{found.url} is of a MoE model, whose experts cannot be put in one file.")
     if any(re.search(r"mp_rank_(?!00_)|^layer_", name) for name in names):
         raise CheckpointError(f"{found.url} is tensor- or pipeline-parallel. Use DeepSpeed's ds_to_universal.")
+    # Stage 3 has a model file for each rank, and its ranks are read side by side.
+    concurrency = max(1, _CONCURRENCY // max(1, sum(name.endswith("_model_states.pt") for name in names)))
     with ExitStack() as stack:
 
         def open_all(suffix: str) -> list[LazyArchive]:
             chosen = [file.url for file in found.files if file.url.endswith(suffix)]
             chosen.sort(key=lambda url: [int(number) for number in re.findall(r"rank_(\d+)", urls.name(url))])
             readers = [stack.enter_context(closing(store.open(url))) for url in chosen]
-            archives = [_open(reader, tick, weights_only) for reader in readers]
+            archives = [open_archive(reader, concurrency) for reader in readers]
             if found.stamp and any(not a.stamp or a.stamp.save_id != found.stamp.save_id for a in archives):
                 raise CorruptCheckpointError(f"{found.folder} holds a file from another save than its manifest.")
             return archives
 
         models, optimizers = open_all("_model_states.pt"), open_all("_optim_states.pt")
         try:
-            return _Assembly(models, optimizers, dtype).weights(), models[0].fill_keys(
-                models[0].state.keys() - _ENGINE_KEYS
-            )
+            yield models, optimizers
         except (KeyError, IndexError, ValueError) as error:
             raise CorruptCheckpointError(f"{found.folder} is not a whole ZeRO checkpoint: {error!r}.") from None
 
 
-def _pour(pieces: Iterable[torch.Tensor], slots: Iterable[Slot]) -> None:
-    stream, piece = iter(pieces), torch.empty(0)
-    for slot in slots:
-        done, size = 0, slot if isinstance(slot, int) else len(slot)
-        while done < size:
-            while not len(piece):
-                if (following := next(stream, None)) is None:
+class _Flow:
+    """The elements of several flat pieces, end to end."""
+
+    def __init__(self, pieces: Iterable[torch.Tensor]) -> None:
+        self._pieces, self._piece = iter(pieces), torch.empty(0)
+
+    def pour(self, target: torch.Tensor, padding: int = 0) -> None:
+        """Fill a flat tensor, and pass over the `padding` behind it."""
+        done = 0
+        while done < len(target) + padding:
+            while not len(self._piece):
+                if (following := next(self._pieces, None)) is None:
                     raise ValueError("a partition is too short")
-                piece = following
-            count = min(size - done, len(piece))
-            if not isinstance(slot, int):
-                slot[done : done + count] = piece[:count]
-            piece, done = piece[count:], done + count
-    for _ in stream:  # to its checksum
-        pass
+                self._piece = following
+            count = min(len(target) + padding - done, len(self._piece))
+            (own := target[done : done + count]).copy_(self._piece[: len(own)])
+            self._piece, done = self._piece[count:], done + count
+
+    def finish(self) -> None:
+        for _ in self._pieces:  # to the checksum
+            pass
 
 
 class _Assembly:
     def __init__(self, models: list[LazyArchive], optimizers: list[LazyArchive], dtype: torch.dtype) -> None:
         self._models, self._optimizers, self._dtype = models, optimizers, dtype
         self._state = models[0].state
-        self._weights: dict[str, Any] = {}
+        self._aliases: dict[str, str] = self._state.get("shared_params") or {}
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> Named:
+        for name, value in self._without_aliases():
+            yield from ((same, value) for same in (name, *(a for a, of in self._aliases.items() if of == name)))
+
+    def _without_aliases(self) -> Named:
         partitions = [archive.state["optimizer_state_dict"] for archive in self._optimizers]
+        is_sliced, done = bool(partitions) and "fp32_flat_groups" in partitions[0], set(self._aliases)
         if partitions:
             expected = partitions[0]["partition_count"]
             if len(partitions) != (max(expected) if isinstance(expected, list) else expected):
                 raise ValueError("a rank's file is missing")
-            (self._join_slices if "fp32_flat_groups" in partitions[0] else self._join_groups)(partitions)
-        module, aliases = self._state["module"], self._state.get("shared_params") or {}
-        for name, value in module.items():
-            if name not in self._weights and name not in aliases:
-                self._copy(name, value)
-        self._weights |= {alias: self._weights[name] for alias, name in aliases.items() if name in self._weights}
-        return {name: self._weights[name] for name in chain(module, self._weights) if name in self._weights}
+            for name, value in (self._join_slices if is_sliced else self._join_groups)(partitions):
+                if name not in done:
+                    done.add(name)
+                    yield name, value
+        for name, value in self._state["module"].items():
+            # Stage 3 leaves empty stand-ins for the parameters that were not saved.
+            is_stand_in = is_sliced and isinstance(value, torch.Tensor) and not value.numel()
+            if name not in done and not (is_stand_in and name not in self._state["buffer_names"]):
+                yield name, self._copy(value)
 
-    def _make(self, name: str, shape: torch.Size, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        self._weights[name] = tensor = torch.empty(shape, dtype=self._dtype if dtype.is_floating_point else dtype)
-        return tensor.view(-1)
+    def _make(self, shape: torch.Size, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=self._dtype if dtype.is_floating_point else dtype)
 
-    def _copy(self, name: str, value: Any) -> None:
-        model = self._models[0]
+    def _copy(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            self._weights[name] = model.fill(value)
-        elif value.nbytes == value.untyped_storage().nbytes():
-            _pour(model.stream(value), [self._make(name, value.shape, value.dtype)])
-        else:  # a view of a flat buffer, which is read once for all its views
-            self._make(name, value.shape, value.dtype).copy_(model.fill(value).reshape(-1))
+            return self._models[0].fill(value)
+        return self._models[0].copy(value, self._make(value.shape, value.dtype))
 
-    def _join_groups(self, partitions: list[Any]) -> None:
+    def _join_groups(self, partitions: list[Any]) -> Named:
         """Stages 1 and 2: a group's parameters lie end to end, and the whole is cut among the ranks."""
         paddings = partitions[0].get("param_alignment_paddings")
         for group, shapes in enumerate(self._state["param_shapes"]):
-            slots: list[Slot] = []
-            for index, (name, shape) in enumerate(shapes.items()):
-                slots += [self._make(name, shape), paddings[group][index] if paddings else 0]
             streams = (
                 archive.stream(partition["single_partition_of_fp32_groups"][group])
                 for archive, partition in zip(self._optimizers, partitions, strict=True)
             )
-            _pour(chain.from_iterable(streams), slots[:-1])
+            flow = _Flow(chain.from_iterable(streams))
+            for index, (name, shape) in enumerate(shapes.items()):
+                padding = paddings[group][index] if paddings and index + 1 < len(shapes) else 0
+                flow.pour((tensor := self._make(shape)).view(-1), padding)
+                yield name, tensor
+            flow.finish()
 
-    def _join_slices(self, partitions: list[Any]) -> None:
+    def _join_slices(self, partitions: list[Any]) -> Named:
         """Stage 3: every parameter is cut among the ranks, and a rank's slices lie end to end."""
 
-        def slots(flat: torch.Tensor, rank: int) -> Iterator[Slot]:
-            size = -(-len(flat) // len(partitions))
-            yield (own := flat[rank * size : (rank + 1) * size])
-            yield size - len(own)
+        def join(flows: list[_Flow], tensor: torch.Tensor) -> torch.Tensor:
+            size = -(-tensor.numel() // len(partitions))
+            slices = [tensor.view(-1)[rank * size : (rank + 1) * size] for rank in range(len(flows))]
+            list(pool.map(lambda flow, own: flow.pour(own, size - len(own)), flows, slices))
+            return tensor
 
-        trained = [self._make(name, shape) for shapes in self._state["param_shapes"] for name, shape in shapes.items()]
-        for rank, (archive, partition) in enumerate(zip(self._optimizers, partitions, strict=True)):
-            pieces = chain.from_iterable(map(archive.stream, partition["fp32_flat_groups"]))
-            _pour(pieces, (slot for flat in trained for slot in slots(flat, rank)))
-        for name, shape in (self._state.get("frozen_param_shapes") or {}).items():
-            flat = self._make(name, shape, self._state["frozen_param_fragments"][name].dtype)
-            for rank, model in enumerate(self._models):
-                _pour(model.stream(model.state["frozen_param_fragments"][name]), slots(flat, rank))
-        # What is left of the module here is buffers, and empty stand-ins for parameters that were not saved.
-        kept = {*self._state["buffer_names"], *self._weights, *self._state["shared_params"]}
-        self._state["module"] = {
-            name: value
-            for name, value in self._state["module"].items()
-            if name in kept or not isinstance(value, torch.Tensor) or value.numel()
-        }
+        with ThreadPoolExecutor(_CONCURRENCY) as pool:
+            flows = [
+                _Flow(chain.from_iterable(map(archive.stream, partition["fp32_flat_groups"])))
+                for archive, partition in zip(self._optimizers, partitions, strict=True)
+            ]
+            for shapes in self._state["param_shapes"]:
+                yield from ((name, join(flows, self._make(shape))) for name, shape in shapes.items())
+            list(pool.map(_Flow.finish, flows))
+            for name, shape in (self._state.get("frozen_param_shapes") or {}).items():
+                flows = [_Flow(model.stream(model.state["frozen_param_fragments"][name])) for model in self._models]
+                yield name, join(flows, self._make(shape, self._state["frozen_param_fragments"][name].dtype))
+                list(pool.map(_Flow.finish, flows))
