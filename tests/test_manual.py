@@ -41,6 +41,13 @@ def test_the_page_on_tiers(s3):
 
 
 @pytest.mark.slow
+def test_the_page_on_publishing(s3):
+    with warm.python(warm.TRANSFORMERS):
+        manual.run_python("docs/operating/publishing.md", s3)
+    assert json.loads(Path("latest-model/config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+
+
+@pytest.mark.slow
 def test_the_lightning_page_and_the_commands(s3, monkeypatch):
     manual.run_python("docs/lightning.md", s3)
     manual.run_commands("docs/operating/command.md", s3, monkeypatch)

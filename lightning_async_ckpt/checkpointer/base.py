@@ -17,6 +17,7 @@ from .policies.intervals import Intervals
 from .policies.policy import Policy
 from .position import randomness
 from .position.tracker import Position
+from .publishing import Publisher
 from .record.attempt import Attempt
 from .record.goodness import Goodness
 from .saving.run import TrainingRun
@@ -56,6 +57,7 @@ class BaseCheckpointer:
         self.intervals, self._budget = intervals or Intervals(), Budget(policy, 0.0)
         self.attempt = Attempt(run, subject, series, policy)
         self.watch = Watch(run, self.attempt)
+        self.publisher = Publisher(run, self.attempt, policy, fold=self.attempt.folder.removeprefix(series.folder))
         self._agreed = Vote.NONE
         self._has_begun = self._has_unsaved_work = self._has_said_outlook = False
         self._call_seconds = self._said_interval = self._saved_at = self._stepped_at = 0.0
@@ -65,6 +67,7 @@ class BaseCheckpointer:
         self.notice.listen(self.run.saver.settings.grace, self.outlook)
         try:
             self.run.prepare(self.attempt.folder)
+            self.publisher.check()
         except BaseException:
             self.let_go()
             raise
@@ -126,6 +129,7 @@ class BaseCheckpointer:
             self._finish(step)
             self._leave()
         snapshots.retire(agreed)
+        self.publisher.after_batch(now)
         if is_between_steps:
             self._save_if_due(step, agreed)
         self._stepped_at = now = time.monotonic()
@@ -188,6 +192,7 @@ class BaseCheckpointer:
         self.watch.after_save(ticket, step)
         if for_store:
             self.series.after_save(url, ticket)
+            self.publisher.follow(ticket)
             self.intervals.start_over(step, time.monotonic())
             self._has_unsaved_work = False
         self._call_seconds = time.monotonic() - started - (ticket.pause if ticket else 0)
@@ -200,6 +205,7 @@ class BaseCheckpointer:
         """Commit `step` and all older saves. It goes first, unless the script has asked for each of them."""
         run, is_urgent = self.run, self._has_budget or bool(self._agreed)
         self.watch.after_last_step()
+        self.publisher.cancel()
         run.catch_up()
         if step is not None:
             self.save_step(step, is_urgent)
@@ -222,8 +228,10 @@ class BaseCheckpointer:
         """Training is over: commit its last `step`, or with None only what is pending. On a notice it exits."""
         self._votes.result(Vote.NONE)
         self._hear_notices()
-        is_wanted = self._has_budget or self.intervals.is_due or (self._agreed and self._has_unsaved_work)
-        self._finish(step if is_wanted else None)
+        needs_last_step = self._has_unsaved_work and (self._agreed or self._policy.publish)
+        self._finish(step if self._has_budget or self.intervals.is_due or needs_last_step else None)
+        if self._has_begun and not self._agreed:
+            self.publisher.publish_last(self.notice, has_claimed=True)
         self._hear_notices()  # or one that came during the upload would let the script go on to its next fold
         self._votes.close()
         self.watch.end("notice" if self._agreed and self._snapshots.lacks_last_upload else "finished")
@@ -247,6 +255,7 @@ class BaseCheckpointer:
             self.watch.note_nothing_to_train()
             self.attempt.announce_resume()
             self.series.after_last_commit()
+            self.publisher.publish_last(self.notice, has_claimed=False)  # the last job may not have come to it
             # What the script does next, such as its next fold, draws what it would have drawn after training.
             if record := self.position.loaded:
                 randomness.restore(record["random"])
@@ -262,6 +271,7 @@ class BaseCheckpointer:
         """Give back the signals, and the title to the run."""
         self.watch.end()
         self.notice.stop_listening()
+        self.publisher.cancel()
         self.position.close()
         self.run.saver.operations.claim = None
 

@@ -167,4 +167,5 @@ ADAPTERS = {
 def train(adapter, fields):
     plan = Plan(**fields)
     seed(0)
-    plan.note(weights=digest(ADAPTERS[adapter](plan).parameters()))
+    trained = list(ADAPTERS[adapter](plan).parameters())
+    plan.note(weights=digest(trained), each_weight=[digest([each]) for each in trained])

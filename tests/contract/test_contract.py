@@ -9,12 +9,14 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 
 from harness import warm
 from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.storage.access import Access
 from tests.checkpointer.watching.loops import status_of
 from tests.contract.adapters import ADAPTERS, STEPS
+from tests.programs.common import digest
 from tests.support import eventually, job, uploaders_of
 
 pytestmark = pytest.mark.slow
@@ -32,6 +34,7 @@ class Outcome:
     stored: dict  # afterwards, the step of each committed checkpoint by its URL
     registered: list | None  # the steps that Ray lists
     seen: dict  # afterwards, by `status`
+    each_weight: list  # a digest of each
 
     def facts(self):
         return *(self.seen[key] for key in ("state", "step", "stored_step")), self.seen["attempts"][-1]["ended"]
@@ -47,6 +50,9 @@ class Run:
         found = catalog.find_all(Access(self._server.options).store(self.url), self.url)
         return {each.url: each.stamp.step for each in found if each.state == "committed" and each.stamp}
 
+    def published(self):
+        return Access(self._server.options).store(self.url).get(f"{self.url}-model/model.safetensors")
+
     @contextmanager
     def started(self, **plan):
         """Gives what the job has noted so far, and a function that waits for its outcome."""
@@ -61,7 +67,8 @@ class Run:
             (status,) = process.wait()
             weights, registered = (next(iter(each), None) for each in (noted("weights"), process.said("registered")))
             seen = status_of(self.url, self._server.options)
-            return Outcome(status, process.output(), noted("step"), weights, self.stored(), registered, seen)
+            each = next(iter(noted("each_weight")), [])
+            return Outcome(status, process.output(), noted("step"), weights, self.stored(), registered, seen, each)
 
         config = {"adapter": self.adapter, "plan": plan, "s3": self._server.options}
         with (
@@ -118,7 +125,7 @@ def diverged(run, killed):
 @pytest.fixture(scope="module")
 def rivals(run, diverged):
     with run.started(event="stand_still", at=6) as (_, outcome):
-        later = run.start()
+        later = run.start(policy=RARELY | {"publish": f"{run.url}-model"})
         return outcome(), later
 
 
@@ -163,6 +170,14 @@ def test_a_restart_ends_with_the_weights_of_the_unbroken_run(run, unbroken, kill
     _, later = rivals
     assert later.steps == steps_after(newest(killed)) and later.weights == unbroken, later.output
     assert newest(later) == STEPS and (not run.is_in_ray or later.registered[-1] == STEPS)
+
+
+def test_the_last_weights_are_published(run, rivals):
+    _, later = rivals
+    assert f"Published step {STEPS}" in later.output, later.output
+    published = safetensors.torch.load(run.published())
+    assert {digest([each]) for each in published.values()} >= set(later.each_weight) > set()
+    assert not any("module." in name for name in published)
 
 
 def test_an_overtaken_job_stops_and_changes_nothing(rivals):

@@ -62,6 +62,8 @@ class PluginBase(CheckpointIO):
     def add_checkpointer(self, checkpointer: BaseCheckpointer) -> None:
         """A ContinuousCheckpoint goes ahead of Ray's callback."""
         self.checkpointers.insert(0 if checkpointer.series.is_rotated else len(self.checkpointers), checkpointer)
+        for later in self.checkpointers[1:]:
+            later.publisher.give_way_to(self.checkpointers[0].publisher)
 
     def close_fit(self) -> None:
         run, checkpointers, self.fit, self.checkpointers = self.fit, self.checkpointers, None, []
