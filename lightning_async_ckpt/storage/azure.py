@@ -133,6 +133,11 @@ class AzureStore(BucketStore):
             return ObjectChangedError(what)
         if code == "InvalidBlockList":  # another commit to this name has discarded the blocks
             return UploadLostError(what)
+        if code in ("BlobArchived", "BlobBeingRehydrated"):
+            return StoreError(
+                f"{url} is archived: {what} Rehydrate it with `az storage blob set-tier --tier Hot`, which takes "
+                "hours, and keep lifecycle rules from archiving checkpoints that a run may resume from."
+            )
         if code == "Md5Mismatch" or "MD5" in reason:
             return TransientStoreError(what)
         return refusal(status, what, url, _CURE, bool(self._accepted))

@@ -12,7 +12,7 @@ from contextlib import closing
 import fsspec
 import pytest
 import torch
-from azure.storage.blob import generate_container_sas
+from azure.storage.blob import BlobServiceClient, generate_container_sas
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from harness.emulators import ACCOUNT, KEY
@@ -208,3 +208,13 @@ def test_a_killed_job_resumes_and_ends_as_an_unbroken_one(cloud):
     limits = {"max_epochs": max(started.said("step")) // 4 + 3}
     resumed = run("train.py", env=env, trainer=limits, **config)
     assert resumed.said("step")[0] >= 4 and resumed.said("weights") == run("train.py", trainer=limits).said("weights")
+
+
+@pytest.mark.parametrize("cloud", ["az"], indirect=True)
+def test_an_archived_blob_is_named_as_such(cloud):
+    with cloud.saver() as saver:
+        saver.save(state(1), url := f"{cloud.url}/a.ckpt").wait()
+        service = BlobServiceClient.from_connection_string(cloud.server.options["connection_string"])
+        service.get_blob_client(cloud.url.removeprefix("az://"), "a.ckpt").set_standard_blob_tier("Archive")
+        with pytest.raises(CheckpointError, match="is archived.*Rehydrate"):
+            saver.load(url)
