@@ -11,6 +11,7 @@ from .._util.units import format_duration
 from ..distributed.votes import Vote, Votes
 from ..errors import WaitTimeoutError
 from ..settings import Place
+from .notices.cloud import CloudWatch
 from .notices.notice import Notice
 from .policies.budget import Budget
 from .policies.intervals import Intervals
@@ -58,13 +59,14 @@ class BaseCheckpointer:
         self.attempt = Attempt(run, subject, series, policy)
         self.watch = Watch(run, self.attempt)
         self.publisher = Publisher(run, self.attempt, policy, fold=self.attempt.folder.removeprefix(series.folder))
-        self._agreed = Vote.NONE
+        self._agreed, self._cloud = Vote.NONE, CloudWatch(notice, policy.watch, policy.watch_endpoint)
         self._has_begun = self._has_unsaved_work = self._has_said_outlook = False
         self._call_seconds = self._said_interval = self._saved_at = self._stepped_at = 0.0
 
     def set_up(self) -> None:
         """Listen for notices from now on, and fail now if the run's folder cannot be used."""
         self.notice.listen(self.run.saver.settings.grace, self.outlook)
+        self._cloud.start()
         try:
             self.run.prepare(self.attempt.folder)
             self.publisher.check()
@@ -136,7 +138,7 @@ class BaseCheckpointer:
         self._votes.cast(self._vote(now))
 
     def _vote(self, now: float) -> Vote:
-        vote = self.notice.vote | self._snapshots.vote()
+        vote = self.notice.vote | self._cloud.vote | self._snapshots.vote()
         if self.run.ranks.rank == 0 and self._budget.is_due(now):
             vote |= Vote.DUE
         if self.run.ranks.rank == 0 and self._budget.is_upload_due(now):
@@ -145,6 +147,8 @@ class BaseCheckpointer:
 
     def _save_if_due(self, step: int, agreed: Vote) -> None:
         intervals, ranks = self.intervals, self.run.ranks
+        if agreed & Vote.WARNED:
+            intervals.is_due, self._cloud.vote = True, Vote.NONE
         if intervals.seconds is not None:  # clocks differ
             intervals.is_due |= ranks.any(ranks.rank == 0 and intervals.has_elapsed(time.monotonic()))
         if self.notice.has_new_warning(ranks):
@@ -270,6 +274,7 @@ class BaseCheckpointer:
     def let_go(self) -> None:
         """Give back the signals, and the title to the run."""
         self.watch.end()
+        self._cloud.stop()
         self.notice.stop_listening()
         self.publisher.cancel()
         self.position.close()

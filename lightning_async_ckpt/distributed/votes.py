@@ -21,6 +21,7 @@ class Vote(IntFlag):
     NONE = 0
     STOP = auto()
     REQUEUE = auto()
+    WARNED = auto()  # a machine may go soon
     DUE = auto()
     BUSY = auto()
     UPLOAD_DUE = auto()
