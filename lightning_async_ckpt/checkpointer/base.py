@@ -257,7 +257,7 @@ class BaseCheckpointer:
         if not self._has_begun:
             self.attempt.train_nothing()
             self.watch.note_nothing_to_train()
-            self.attempt.announce_resume()
+            self.attempt.announce_resume(is_final=True)
             self.series.after_last_commit()
             self.publisher.publish_last(self.notice, has_claimed=False)  # the last job may not have come to it
             # What the script does next, such as its next fold, draws what it would have drawn after training.

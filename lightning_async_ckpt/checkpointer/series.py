@@ -7,10 +7,12 @@ from ..core.ticket import Ticket
 from ..errors import SettingsError
 from ..format import catalog
 from ..lineage import listing
+from ..lineage.attempts import Claim
 from ..lineage.line import Line, Saved
 from ..lineage.record import Record
 from ..settings import VARIABLE, Place, Settings
 from ..storage.base import Store
+from .policies.policy import Policy
 
 
 class Series:
@@ -47,6 +49,9 @@ class Series:
     def other_checkpoints(self, folder: str) -> Iterable[str]:
         """On rank 0: what to resume from if the run has no checkpoint of its own."""
         return ()
+
+    def after_claim(self, line: Line, claim: Claim, policy: Policy) -> None:
+        """On every rank, when the first step begins."""
 
     def after_resume(self, resumed: str, line: Sequence[str]) -> None:
         """On every rank. `line` has the run's good checkpoints, newest first."""

@@ -40,7 +40,7 @@ class Snapshots:
         if ticket.state == "committed":
             self.has_diverged = False
             if ticket.for_store and is_first:
-                self._attempt.note_commit(ticket.url, step)
+                self._attempt.note_commit(ticket.url, step, ticket.started_at)
         # Of a save for the store, rank 0 hears whichever rank has refused it.
         elif isinstance(ticket.error, NotFiniteError) and (is_first or not ticket.for_store) and not self.has_diverged:
             self.has_diverged = True

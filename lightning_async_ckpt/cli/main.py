@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module, metadata
 from typing import Any
 
+from .._util.text import unquoted
 from .._util.units import parse_duration, parse_size
 from ..errors import CheckpointError, CorruptCheckpointError, redact
 from .output import COULD_NOT_RUN, FOUND_PROBLEM, Result, in_own_terms
@@ -26,6 +27,11 @@ def _argument(parse: Callable[[str], Any], example: str) -> Callable[[str], Any]
             raise argparse.ArgumentTypeError(f"{text!r} is not valid. Give, for example, {example}.") from None
 
     return checked
+
+
+def _step(text: str) -> str:
+    text = unquoted(text).rstrip("/")
+    return str(int(digits)) if (digits := text.replace("_", "").replace(",", "")).isdecimal() else text
 
 
 class _Version(argparse.Action):
@@ -71,6 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--allow-pickle", action="store_true", help="load any Python object, which lets the checkpoint run code"
     )
+
+    back = command("rollback", "Make a stopped run go on from an earlier step. Nothing is deleted.", "a run's folder")
+    fork = command("fork", "Copy one step of a run into a new folder, as a run of its own.", "a run's folder")
+    fork.add_argument("new_url", help="an empty folder, in any store")
+    for each, option in ((back, "--to"), (fork, "--at")):
+        each.add_argument(option, dest="step", type=_step, required=True, help="a step, or a checkpoint's name")
+        each.add_argument("--no-verify", dest="verify", action="store_false", help="do not read and check it first")
 
     gc = command("gc", "Find abandoned uploads and uncommitted leftovers.", "a folder to search, or a spill_dir")
     gc.add_argument("--delete", action="store_true", help="delete them; without this, they are only listed")

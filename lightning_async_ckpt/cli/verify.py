@@ -44,6 +44,13 @@ def run(arguments: Namespace) -> Result:
     return Result(entries, table(rows), FOUND_PROBLEM if bad else OK)
 
 
+def require_sound(store: Store, found: catalog.Checkpoint) -> None:
+    """Reads every byte. Raises CorruptCheckpointError."""
+    concurrency = max(1, Settings.read().concurrency // _FILES_AT_ONCE)
+    with progress_bar("Verifying", found.size) as bar, ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        list(pool.map(lambda check: check(), _checks(store, found, concurrency, bar.update)))
+
+
 def _checks(store: Store, found: catalog.Checkpoint, concurrency: int, tick: Progress) -> list[Callable[[], object]]:
     """Each returns False if its file has no checksums."""
     if found.state != "committed":

@@ -92,7 +92,7 @@ class Operations:
         layout = tuple(_lay_out(name, captures, stamp, options) for name, captures in files.files.items())
         storages = files.storages()
         ticket = Ticket(self.ledger.new_op(), "save", url, options.step, shard.rank if shard else 0)
-        ticket.for_store = options.for_store
+        ticket.for_store, ticket.started_at = options.for_store, stamp.taken
         ticket.size = sum(storage.nbytes() for storage in storages)
         features = next((found for folder, found in self._features.items() if urls.is_within(url, folder)), None)
         request = messages.Save(ticket.op, url, spec, features, stamp, layout, shard=shard)

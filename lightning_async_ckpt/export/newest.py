@@ -18,7 +18,7 @@ from ..storage.base import Store
 T = TypeVar("T")
 
 _RAY_NAME = "checkpoint.ckpt"
-_NUMBERED, _RAY_FOLDER = re.compile(r".*\.ckpt|checkpoint[-_]\d+"), re.compile(r"checkpoint_[\w.-]+")
+_NUMBERED, _RAY_FOLDER = re.compile(r".*\.ckpt|checkpoint[-_]\d+"), re.compile(r"(checkpoint|milestone)_[\w.-]+")
 _MOST_RACES = 10
 
 
@@ -67,6 +67,8 @@ def _places(store: Store, url: str) -> list[str]:
         newest = catalog.examine(store, places[0]) if places else None
         if not newest or newest.taken <= own.taken:
             return [url]
+    if not places and record.origin:
+        return [urls.join(url, record.origin)]
     if not places and (start := line.record.start):
         return [start.place if "/" in start.place else urls.join(url, start.place)]
     return places or [urls.join(url, saved.name) for saved in line.damaged()] or [url]

@@ -42,7 +42,9 @@ class Claim:
 
     def write(self, store: Store, is_exclusive: bool) -> None:
         """Raises OvertakenError if another job has been quicker."""
-        if newest(store, self.folder).attempt < self.record.attempt:
+        last = newest(store, self.folder)
+        # A job that began while the store was down may have a higher number than a rollback that it has not seen.
+        if last.attempt < self.record.attempt and last.rollback <= self.record.rollback:
             url = _url(self.folder, self.record.attempt)
             (store.create if is_exclusive else store.put)(url, self.record.encode().encode())
         self._compare(store)
@@ -56,6 +58,11 @@ class Claim:
 
     def _compare(self, store: Store) -> None:
         last = newest(store, self.folder)
+        if last.is_rollback and last.owner != self.record.owner:
+            raise OvertakenError(
+                f"the run in {self.folder} has been rolled back to {last.origin}, from {last.host}. This job stops, "
+                "and has deleted nothing since. Start it again, and it goes on from there."
+            )
         if last.attempt and last.owner != self.record.owner:
             raise OvertakenError(
                 f"a job on {last.host} has taken over the run in {self.folder}, as attempt {last.attempt}. This one "

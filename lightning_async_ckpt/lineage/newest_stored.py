@@ -68,6 +68,6 @@ def among(store: Store, folder: str, record: Record, entries: list[Entry], every
 def at_start(store: Store, folder: str, record: Record) -> Stored | None:
     """The checkpoint at which the current line begins, if it lies in the run's folder."""
     names = [record.start.place] if record.start and urls.is_safe_name(record.start.place) else []
-    for saved in listing.examine_all(store, folder, names):
+    for saved in listing.examine_all(store, folder, [record.origin] if record.origin else names):
         return _if_committed(store, folder, saved.name, saved.step, saved.attempt)
     return None

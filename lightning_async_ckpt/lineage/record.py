@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..errors import CorruptCheckpointError
+from .milestones import Period
 
 _FORMAT = 1
+_ADDED = ("periods", "times", "offsets", "rollback", "origin", "undone")  # which earlier records lack
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,18 @@ class Record:
     milestones: dict[str, int] = field(default_factory=dict)  # by file name, the attempt that saved it
     damaged: dict[str, int] = field(default_factory=dict)  # likewise
     experiment: dict[str, Any] = field(default_factory=dict)
+    # The run's time is the seconds that it has trained. It joins differences within attempts, so no two clocks meet.
+    periods: tuple[Period, ...] = ()
+    offsets: dict[str, float] = field(default_factory=dict)  # by attempt, from its clock to the run's time
+    times: dict[str, float] = field(default_factory=dict)  # the run's time of the milestones, whose stamps are not read
+    rollback: int = 0  # the last record that `rollback` or `fork` has written
+    origin: str | None = None  # the checkpoint that it chose, for as long as the line is the one it began
+    undone: list[str] = field(default_factory=list)  # the ids of the saves that it left behind
+
+    @property
+    def is_rollback(self) -> bool:
+        """Whether a command has written it, and not a job."""
+        return 0 < self.rollback == self.attempt
 
     def encode(self) -> str:
         return json.dumps({"format": _FORMAT} | asdict(self))
@@ -43,7 +57,8 @@ class Record:
             fields = json.loads(text)
             if fields["format"] > _FORMAT:
                 raise CorruptCheckpointError(f"{url} is from a later release. Upgrade lightning-async-ckpt.")
-            known = {name: fields[name] for name in cls.__dataclass_fields__}
+            known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields or name not in _ADDED}
+            known["periods"] = tuple(Period(*period) for period in known.get("periods", ()))
             known["start"] = known["start"] and Start(**known["start"])
             return cls(**known)
         except (KeyError, TypeError, ValueError):

@@ -51,7 +51,7 @@ class Status:
             return "finished" if pulse.ending == "finished" else "stopped"
         if self.is_beating:
             return "hung" if pulse.hung_for else "running"
-        return "stopped" if is_by_command(self.record) else "silent"
+        return "stopped" if self.record.is_rollback else "silent"
 
     @property
     def step(self) -> int | None:
@@ -79,11 +79,6 @@ class Status:
             return None
         elapsed = max(stretch.last_seen for stretch in self.stretches.values()) - self.started
         return timeline.share(timeline.seconds_kept(self.stretches, self.kept), elapsed)
-
-
-def is_by_command(record: Record) -> bool:
-    """Whether a rollback or a fork has written it, and not a job."""
-    return False
 
 
 def find(store: Store, folder: str, now: float, depth: int = _DEPTH) -> list[Status]:
@@ -119,7 +114,7 @@ def _read(store: Store, folder: str, files: list[Entry], now: float) -> Status:
     if current := stretches.get(record.attempt):
         stored = newest_stored.by_heartbeat(store, folder, record, current.pulse)
     else:
-        stored = None if is_by_command(record) else newest_stored.among(store, folder, record, store.children(folder))
+        stored = None if record.is_rollback else newest_stored.among(store, folder, record, store.children(folder))
     file = named.get(pulses.STARTING)
     starting = pulses.read(store, file.url) if file else None
     return Status(

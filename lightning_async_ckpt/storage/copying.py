@@ -1,4 +1,4 @@
-"""Copy a file inside one store, on the server where that can be verified."""
+"""Copy a file, on the server where that can be verified."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -22,8 +22,9 @@ def discard(store: Store, upload: Upload) -> bool:
     return False
 
 
-def copy_file(store: Store, source: str, target: str) -> None:
-    with closing(store.open(source)) as reader:
+def copy_file(store: Store, source: str, target: str, elsewhere: Store | None = None) -> None:
+    """`elsewhere` is the store of the `source`, if that is another than the `store` of the `target`."""
+    with closing((elsewhere or store).open(source)) as reader:
         part_size = choose_part_size(reader.size, 16 * MIB)
         count = count_parts(reader.size, part_size)
         # The parts' CRCs are unknown without reading them, so the upload must not declare any.
@@ -42,10 +43,10 @@ def copy_file(store: Store, source: str, target: str) -> None:
 
         try:
             with ThreadPoolExecutor(4 if upload.parallel else 1) as pool:
-                is_copied = reader.version and False not in list(pool.map(copy_on_server, parts))
+                is_copied = reader.version and not elsewhere and False not in list(pool.map(copy_on_server, parts))
                 if not (is_copied and upload.is_copy_of(reader.version or "")):
                     list(pool.map(pass_through, parts))
             upload.commit()
-        except CheckpointError:
+        except (CheckpointError, KeyboardInterrupt):
             discard(store, upload)
             raise

@@ -155,7 +155,7 @@ def ray_plain(plan):
 def ray_lightning(plan):
     from lightning_async_ckpt.ray import RayAsyncReportCallback
 
-    return trainer(plan, lambda: RayAsyncReportCallback(**{k: v for k, v in plan.policy.items() if k != "keep"}))
+    return trainer(plan, lambda: RayAsyncReportCallback(**plan.policy))
 
 
 ADAPTERS = {

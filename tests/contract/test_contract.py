@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import safetensors.torch
 
 from harness import warm
+from lightning_async_ckpt.cli.main import main
 from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.storage.access import Access
 from tests.checkpointer.watching.loops import status_of
@@ -79,6 +81,12 @@ class Run:
                 assert eventually(lambda: noted("pid") or process.processes[0].poll(), 300) == noted("pid"), outcome()
             yield noted, outcome
 
+    def command(self, *arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in self._server.env.items():
+                patch.setenv(name, value)
+            return main(list(map(str, arguments)))
+
     def start(self, **plan):
         with self.started(**plan) as (_, outcome):
             return outcome()
@@ -138,6 +146,15 @@ def finished(run, rivals):
 def rolled_back(run, noticed, finished):
     (start,) = noticed.stored
     return run.start(start=start, event="notice", at=8), run.start(start=start)
+
+
+@pytest.fixture(scope="module")
+def commanded(run, noticed, rolled_back):
+    """The finished run is rolled back, and its command, which still has the `start`, runs in it and in a fork."""
+    (start,), fork = noticed.stored, copy(run)
+    fork.url = f"{run.url}-fork"
+    assert run.command("rollback", run.url, "--to", 8) == 0 == run.command("fork", run.url, fork.url, "--at", 8)
+    return run.start(start=start, policy=RARELY | {"keep": 1}), fork.start(start=start)
 
 
 def newest(outcome):
@@ -203,3 +220,12 @@ def test_a_rollback_deletes_nothing_and_the_same_command_then_goes_on(unbroken, 
     first, second = rolled_back
     assert (first.steps, second.steps) == ([*range(3, 9)], steps_after(8)), first.output + second.output
     assert second.weights == unbroken and second.stored.items() > finished.stored.items()
+
+
+def test_after_the_commands_rollback_and_fork_the_unchanged_job_goes_on_from_there(
+    run, unbroken, rolled_back, commanded
+):
+    for outcome in commanded:
+        assert (outcome.steps, outcome.weights) == (steps_after(8), unbroken), outcome.output
+        assert not run.is_in_ray or set(outcome.registered) == {STEPS}  # so Ray rotates none from before
+    assert commanded[0].stored.items() > rolled_back[1].stored.items()

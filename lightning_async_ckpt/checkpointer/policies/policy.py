@@ -11,6 +11,7 @@ from lightning_async_ckpt._util import parsers
 from lightning_async_ckpt._util.parsers import option
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.errors import SettingsError
+from lightning_async_ckpt.lineage.milestones import KeepEvery
 from lightning_async_ckpt.settings import POLICY_VARIABLES, VARIABLE, Place, RunKeywords, Settings, check_variable_names
 
 _DTYPES = {"float32": "fp32 float", "float16": "fp16 half", "bfloat16": "bf16"}
@@ -32,6 +33,7 @@ def _endpoint(value: Any) -> str:
 
 
 _SHARE = parsers.number(float, math.ulp(0), math.nextafter(1, 0), "a share between 0 and 1, such as 0.01")
+_MILESTONES = "a whole number of steps, a duration such as '6h', or rules such as '1h for 1d, 1d for 30d'"
 _COUNT = parsers.number(int, 1, math.inf, "a whole number from 1")
 
 
@@ -48,7 +50,7 @@ class Policy:
     overhead: float = option(0.01, _SHARE)
     upload_interval: float = option(60.0, parsers.SECONDS)
     keep: int = option(2, _COUNT)
-    keep_every: int | None = option(None, parsers.optional(_COUNT))
+    keep_every: KeepEvery | None = option(None, parsers.optional((KeepEvery.parse, _MILESTONES)))  # noqa: RUF009
     allow_changes: bool = option(False, parsers.FLAG)
     hang_timeout: float | None = option(None, parsers.optional(parsers.DURATION))
     publish: str | None = option(None, parsers.optional(parsers.PLACE))

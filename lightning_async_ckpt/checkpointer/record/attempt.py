@@ -4,7 +4,7 @@ The decisions are those of `lineage`. This brings them the store, the tiers and 
 """
 
 import socket
-import sys
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -15,8 +15,9 @@ from lightning_async_ckpt._util.patching import shadowed
 from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.core.saver import Saver
 from lightning_async_ckpt.errors import CorruptCheckpointError, SettingsError, redact
-from lightning_async_ckpt.lineage import attempts, experiment, listing
+from lightning_async_ckpt.lineage import attempts, experiment, listing, rollback
 from lightning_async_ckpt.lineage.line import Line, Saved
+from lightning_async_ckpt.lineage.milestones import KeepEvery
 from lightning_async_ckpt.lineage.record import Record, Start
 from lightning_async_ckpt.recovery.fallback import load_first_whole
 from lightning_async_ckpt.settings import ALLOW_CHANGES, Place
@@ -41,7 +42,7 @@ def newest_first(saver: Saver, folder: str) -> list[str]:
 
 
 def _start_of(line: Line, folder: str) -> list[str]:
-    start = line.record.start
+    start = None if line.record.origin else line.record.start
     return [start.place if "/" in start.place else urls.join(folder, start.place)] if start else []
 
 
@@ -55,7 +56,6 @@ class Attempt:
     def __init__(self, run: TrainingRun, subject: Subject, series: Series, policy: Policy) -> None:
         self._run, self._subject, self._series, self._policy = run, subject, series, policy
         self.folder, self._follows_another = folds.place(series.folder, subject.earlier_runs, series.splits_folds)
-        self._keep = policy.keep if series.is_rotated else sys.maxsize
         self._allows_changes = policy.allow_changes
         self._is_offline = self._begins_anew = False
         self._line = Line(Record(), ())
@@ -112,6 +112,8 @@ class Attempt:
 
     def _resume(self, load: Callable[[Any], T], start: Place | None, otherwise: Iterable[str]) -> T | None:
         run, folder, line, own = self._run, self.folder, self._line, self._candidates()
+        if not own and line.record.origin:
+            raise rollback.origin_is_lost(folder, line.record.origin)
         if not own and line.record.start:
             (url,) = _start_of(line, folder)
             self._say(f"The run in {folder} begins at {url}.")
@@ -122,7 +124,9 @@ class Attempt:
             raise CorruptCheckpointError(f"{problem} There is no other whole checkpoint to resume from.")
         for saved in line.damaged() if run.ranks.rank == 0 else ():
             log.warning("Passing over a damaged checkpoint: %s", redact(saved.problem or saved.name))
-        if start and own:
+        if own and own[0] in self.set_aside():
+            self._say(f"The run goes on from {own[0]}, as `rollback` or `fork` has chosen.")
+        elif start and own:
             self._say(f"The run has gone on since {start}, where it began.")
         candidates = iter(own) if own else chain(() if self._begins_anew else otherwise, self._say_it_is_fresh())
         return load_first_whole(run.saver, run.ranks, candidates, lambda url: self._try(load, url), run.tiers)
@@ -135,15 +139,20 @@ class Attempt:
         saver, folder, tiers = self._run.saver, self.folder, self._run.tiers
         with saver.waiting_for(f"the list of {folder}"):
             store = saver.store(folder)
-            # An attempt that began while the store was down has its record only in the tiers.
-            record = max([attempts.newest(store, folder), *self._records_in_tiers()], key=lambda each: each.attempt)
+            record, outdated = rollback.settle(attempts.newest(store, folder), self._records_in_tiers())
             found = [
                 replace(saved, is_stored=not (tiers and tiers.recovery.is_ahead(urls.join(folder, saved.name))))
                 for saved in self._series.saved_in(store, folder, record)
             ]
+            found = [saved for saved in found if saved.is_stored or saved.attempt not in outdated]
             if self._begins_anew:
                 record = Line(record, found).abandon()
-            return Line(record, found, self._identify(start, record.start) if start else None)
+            asked = self._identify(start, record.start) if start else None
+            # A script that looks for its newest checkpoint by itself would undo the rollback.
+            if asked and asked != record.start and asked.fingerprint in record.undone:
+                log.warning("Passing over %s, which a rollback has left. To return, roll back to it.", asked.place)
+                asked = None
+            return Line(record, found, asked)
 
     def _records_in_tiers(self) -> list[Record]:
         texts = self._run.tiers.recovery.records(self.folder) if self._run.tiers else []
@@ -164,7 +173,12 @@ class Attempt:
 
     def is_on_line(self, url: str) -> bool:
         """Whether loading `url` continues the run, rather than beginning a line."""
-        return self._saved_at(url) in self._line.candidates()
+        return self._saved_at(url) in self._line.candidates() and url not in self.set_aside()
+
+    def set_aside(self) -> set[str]:
+        """The URLs that no retention may remove: those of abandoned lines, and the one that a rollback has chosen."""
+        names = [saved.name for saved in self._line.abandoned()] + [self._line.record.origin]
+        return {urls.join(self.folder, name) for name in names if name}
 
     def _try(self, load: Callable[[Any], T], url: str) -> T:
         saved = self._saved_at(url)
@@ -184,9 +198,11 @@ class Attempt:
         self._loaded = url
         return loaded
 
-    def announce_resume(self) -> None:
+    def announce_resume(self, is_final: bool = False) -> None:
+        """The framework may rotate what it hears of, so it hears of a rollback's choice only as the run's result."""
         if self._loaded:
-            self._series.after_resume(self._loaded, self._candidates())
+            spared = self.set_aside() - ({self._loaded} if is_final else set())
+            self._series.after_resume(self._loaded, [url for url in self._candidates() if url not in spared])
 
     def _meet(self, url: str) -> None:
         """Before `url` is loaded."""
@@ -240,9 +256,9 @@ class Attempt:
 
     def claim(self) -> None:
         """After the load, when the first step begins. From here on, earlier jobs can neither commit nor remove."""
-        run, folder, policy = self._run, self.folder, self._policy
+        run, folder, every = self._run, self.folder, self._policy.keep_every or KeepEvery()
         self._take_changes()
-        record = self._line.claim(self._keep, policy.keep_every)
+        record = self._line.claim(self._policy.keep, every.steps, every.periods, time.time(), self._is_offline)
 
         def write() -> Record:
             self._own["model"] = model.describe(self._subject.modules(), self._subject.keys).encode()
@@ -254,7 +270,8 @@ class Attempt:
             return own
 
         self.record = record = run.ranks.from_first(write)
-        run.saver.operations.claim = self._claim_of(record)
+        run.saver.operations.claim = claim = self._claim_of(record)
+        self._series.after_claim(self._line, claim, self._policy)
         if run.tiers:
             run.tiers.carry(folder, record)
 
@@ -277,10 +294,14 @@ class Attempt:
         stored = [saved for saved in self._line.candidates() if saved.is_stored]
         return [*filter(None, [self.resumed]), *stored[:1]]
 
-    def note_commit(self, url: str, step: int) -> None:
+    def note_commit(self, url: str, step: int, taken: float) -> None:
         """On rank 0 alone, when the store has got a save."""
-        for name in self._line.commit(urls.relative(url, self.folder), step, self._keep):
-            self._run.remove(urls.join(self.folder, name))
+        name = urls.relative(url, self.folder)
+        if not self._series.is_rotated:
+            self._line.add_unrotated(name, step, taken)
+            return
+        for obsolete in self._line.commit(name, step, self._policy.keep, taken):
+            self._run.remove(urls.join(self.folder, obsolete))
 
     def newest(self) -> tuple[str, int | None] | None:
         """On rank 0, from any thread: what a restart would load, and its step."""

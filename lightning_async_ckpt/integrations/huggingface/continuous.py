@@ -193,6 +193,7 @@ class ContinuousTraining(Training):
         self._data = LoaderPlace(epoch["train_dataloader"], self.checkpointer.position)
         self._hooks.enter_context(self._data.following())
         self.checkpointer.begin(self._step)
+        self._folders.spared = self.checkpointer.attempt.set_aside()
         self._buckets.find([trainer.model])
         if set_epoch := getattr(getattr(self._data.prepared.batch_sampler, "batch_sampler", None), "set_epoch", None):
             set_epoch(epoch["epoch"])  # as the Trainer is about to

@@ -35,6 +35,7 @@ class NumberedFolders:
     def __init__(self, run: TrainingRun, folder: str, prefix: str, last_file: str) -> None:
         self._run, self.folder, self._prefix, self._last_file = run, folder, prefix, last_file
         self.whole: dict[str, Stamp | None] = {}  # by URL, oldest first
+        self.spared: set[str] = set()  # which neither count towards the limit, nor go
         self._pending: deque[tuple[Ticket, int | None, str | None]] = deque()
         self._best: str | None = None  # the newest best one that was committed
 
@@ -81,13 +82,15 @@ class NumberedFolders:
             if ticket.state == "committed":
                 self.whole.pop(ticket.url, None)
                 self.whole[ticket.url] = None
+                self.spared.discard(ticket.url)
                 self._best = best if best in self.whole else self._best
                 if limit and limit > 0:
                     self.keep(limit, {ticket.url, self._best})
 
     def keep(self, limit: int, staying: set[str | None]) -> None:
         staying = staying | {ticket.url for ticket, _, _ in self._pending}
-        for url in [url for url in self.whole if url not in staying][: max(0, len(self.whole) - limit)]:
+        counted = [url for url in self.whole if url not in self.spared]
+        for url in [url for url in counted if url not in staying][: max(0, len(counted) - limit)]:
             del self.whole[url]
             self._run.remove(url)
 

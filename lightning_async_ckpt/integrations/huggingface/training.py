@@ -194,7 +194,7 @@ class Training:
         best = self._folders.url(trainer.state.best_global_step or 0)
         if trainer.state.best_global_step:  # only rank 0 knows what is stored
             self._best = best if self._ranks.any(best == url or best in self._folders) else self._best
-        ticket = self._save(url, self._scripts_options(), model)
+        ticket = self._save(url, self._scripts_options() | {"name_was_free": url in self._folders.spared}, model)
         if ticket and self._ranks.rank == 0:
             self._folders.follow(ticket, trainer.args.save_total_limit, self._best)
         # A logger may be set up on rank 0 alone.

@@ -29,6 +29,11 @@ def has_unregistered_reports() -> bool:
     return bool(current.current_report_index < current.report_call_index)
 
 
+def num_to_keep() -> int | None:
+    limit: int | None = context.get_train_context().train_run_context.run_config.checkpoint_config.num_to_keep
+    return limit
+
+
 def persist(checkpoint: Any, name: str) -> Any:
     """Ray's own upload of a local directory."""
     return context.get_train_context().get_storage().persist_current_checkpoint(checkpoint, name)

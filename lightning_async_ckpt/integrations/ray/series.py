@@ -5,12 +5,14 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
 
 import ray.train
 
 from lightning_async_ckpt._util.reporting import log
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.series import Series
 from lightning_async_ckpt.commit import retention
@@ -18,13 +20,15 @@ from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.errors import CheckpointError, redact
 from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.lineage import listing
+from lightning_async_ckpt.lineage.attempts import Claim
 from lightning_async_ckpt.lineage.line import Line, Saved
 from lightning_async_ckpt.lineage.record import Record
 from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.access import Access
 from lightning_async_ckpt.storage.base import Store
 
-from . import reports
+from . import internals, reports
+from .milestones import Milestones, is_copy, original_of
 
 CHECKPOINT_NAME = "checkpoint.ckpt"
 _OURS = re.compile(r"checkpoint_[\d_-]+_[0-9a-f]{6}_\d{6}/checkpoint\.ckpt")
@@ -50,8 +54,20 @@ class RaySeries(Series):
         super().__init__(self._access.on_filesystem(storage.experiment_fs_path), splits_folds=True)
         self._run, self._metrics, self._validation = run, metrics, validation
         self._prefix, self._numbers = run.ranks.gather(_new_prefix())[0], count(1)
+        self._milestones: Milestones | None = None
         run.saver.access.mount(self.folder, self._access)
         run.saver.operations.hosting = "detached"
+
+    def after_claim(self, line: Line, claim: Claim, policy: Policy) -> None:
+        if self._run.ranks.rank:
+            return
+        limit = internals.num_to_keep()
+        if "keep" in policy.given and policy.keep != limit:
+            log.warning("keep=%d has no effect in Ray's storage. Give CheckpointConfig a num_to_keep.", policy.keep)
+        if policy.keep_every:
+            self._milestones = Milestones(self._run.saver.store(claim.folder, with_tiers=False), line, claim)
+            if not limit:
+                log.warning("keep_every thins nothing out: without num_to_keep, Ray keeps every checkpoint.")
 
     def owns(self, name: str) -> bool:
         return bool(_OURS.fullmatch(name))
@@ -60,8 +76,10 @@ class RaySeries(Series):
         return f"{self._prefix}_{next(self._numbers):06d}/{CHECKPOINT_NAME}"
 
     def saved_in(self, store: Store, folder: str, record: Record) -> list[Saved]:
-        names = filter(self.owns, (f"{urls.name(entry.url)}/{CHECKPOINT_NAME}" for entry in store.children(folder)))
-        return listing.examine_all(store, folder, names)
+        names = (f"{urls.name(entry.url)}/{CHECKPOINT_NAME}" for entry in store.children(folder))
+        # In this order, Ray's own checkpoint is resumed rather than its copy.
+        found = listing.examine_all(store, folder, sorted(name for name in names if self.owns(original_of(name))))
+        return [replace(saved, is_rotated=not self.owns(saved.name)) for saved in found]
 
     def _url_of(self, checkpoint: Any) -> str:
         return urls.join(self._access.on_filesystem(checkpoint.path), CHECKPOINT_NAME)
@@ -81,7 +99,8 @@ class RaySeries(Series):
         """If Ray has never heard of it, report it, so that `num_to_keep` covers it, and remove older such ones."""
         run = self._run
         known = run.ranks.from_first(lambda: {self._url_of(checkpoint) for checkpoint in reports.registered()})
-        unknown = list(takewhile(lambda url: url not in known, line))
+        own = (url for url in line if not is_copy(url))
+        unknown = list(takewhile(lambda url: url not in known, own))
         if unknown[:1] != [resumed]:
             return
         run.catch_up()
@@ -100,7 +119,13 @@ class RaySeries(Series):
         self._report(resumed, wait)
 
     def after_save(self, url: str, ticket: Ticket | None) -> None:
-        self._report(url, ticket.wait if ticket else None)
+        def wait() -> None:
+            assert ticket
+            ticket.wait()
+            if self._milestones and ticket.state == "committed":
+                self._milestones.consider(url)
+
+        self._report(url, wait if ticket else None)
 
     def _report(self, url: str, wait: Callable[[], None] | None) -> None:
         name = urls.relative(urls.parent(url), self.folder)

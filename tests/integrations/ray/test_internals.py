@@ -2,10 +2,12 @@ import dataclasses
 import inspect
 
 import pytest
-from ray.train.v2._internal.execution.context import TrainContext
+from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
+from ray.train.v2._internal.execution.context import TrainContext, TrainRunContext
 from ray.train.v2._internal.execution.storage import StorageContext
 
 from lightning_async_ckpt import CheckpointError
+from lightning_async_ckpt.cli.rollback import RAYS_LIST
 from lightning_async_ckpt.integrations.ray import internals
 from lightning_async_ckpt.ray import RayAsyncReportCallback
 
@@ -23,6 +25,8 @@ def test_rays_private_names_are_where_we_expect_them():
     assert len(inspect.signature(StorageContext.persist_current_checkpoint).parameters) == 3
     assert list(inspect.signature(TrainContext._upload_checkpoint).parameters)[2:4] == ["metrics", "checkpoint"]
     assert internals.worker_state() is None
+    assert "train_run_context" in TrainContext.__dataclass_fields__ and "run_config" in TrainRunContext.__annotations__
+    assert RAYS_LIST == CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
 
 
 @pytest.mark.parametrize(

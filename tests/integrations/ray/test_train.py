@@ -13,6 +13,8 @@ import torch
 
 from harness.proxy import Reply
 from lightning_async_ckpt.cli.main import main
+from lightning_async_ckpt.format import catalog
+from lightning_async_ckpt.storage.access import Access
 from tests import manual
 from tests.faults.recovery import newest_whole_step
 from tests.support import eventually, is_gone, part_of, run
@@ -59,6 +61,25 @@ def test_a_pyarrow_filesystem_with_steps_scores_and_validation(driver, s3):
     steps = {metrics["step"]: metrics["validated"] for _, metrics in kept}
     assert steps[4] == 4 and len(steps) <= 3
     assert sorted(s3.load(key)["global_step"] for key in checkpoint_keys(s3)) == sorted({*steps, 6})  # and the latest
+
+
+def test_milestones_outlive_num_to_keep_and_a_rollback_goes_back_to_one(driver, s3, monkeypatch):
+    def stored():
+        found = catalog.find_all(Access(s3.options).store(s3.url), f"{s3.url}/run")
+        return sorted((each.url.split("/")[4].partition("_")[0], each.stamp.step) for each in found)
+
+    case = {"stage": 3, "options": {"every_n_train_steps": 1, "keep_every": "1ms for 2ms, 2 steps"}}
+    with driver(case, keep={"num_to_keep": 1}, workers=1) as started:
+        started.succeed()
+    before = stored()
+    assert before == [("checkpoint", 6), *(("milestone", step) for step in (2, 4, 5, 6))]
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    assert main(["rollback", f"{s3.url}/run", "--to", "4"]) == 0
+    with driver(case, keep={"num_to_keep": 1}, workers=1) as started:
+        started.succeed()
+    assert [note["start"] for note in notes("start")] == [0, 4]
+    assert stored() == sorted([*before, ("checkpoint", 6), ("milestone", 5), ("milestone", 6)])
 
 
 def test_a_url_with_saves_by_time(driver, s3):
