@@ -10,6 +10,7 @@ import pytest
 
 from harness import ROOT, warm
 from lightning_async_ckpt import CheckpointError, Saver, Settings
+from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.cli.main import main
 from tests import manual
 from tests.support import Ranks, assert_same, state
@@ -53,7 +54,7 @@ def test_the_lightning_page_and_the_commands(s3, monkeypatch):
     manual.run_commands("docs/operating/command.md", s3, monkeypatch)
     manual.run_commands("docs/operating/saving.md", s3, monkeypatch)
     assert s3.keys("run/") == ["run/epoch=1-step=16.ckpt", "run/last.ckpt"]
-    assert {"spot/continuous-16.ckpt", "fabric/continuous-16.ckpt"} <= set(s3.keys())
+    assert {f"{run}/continuous-16.ckpt" for run in ("spot", "spot-2", "fabric")} <= set(s3.keys())
 
 
 @pytest.mark.xdist_group("deepspeed")
@@ -110,7 +111,7 @@ def test_the_iam_policy_is_enough(s3, monkeypatch, capsys):
 
 def test_every_setting_is_described():
     described = re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs/reference/settings.md").read_text(), re.MULTILINE)
-    assert described == [field.name for field in dataclasses.fields(Settings)]
+    assert described == [f.name for kind in (Settings, Policy) for f in dataclasses.fields(kind) if f.name != "given"]
 
 
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
