@@ -1,5 +1,6 @@
 """`rollback` and `fork`. tests/contract has them for every adapter."""
 
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,9 @@ from lightning_async_ckpt.export import newest
 from lightning_async_ckpt.lineage import attempts, rollback
 from lightning_async_ckpt.lineage.record import Record
 from lightning_async_ckpt.storage.access import Access
+from tests import support
 from tests.checkpointer.watching.loops import status_of
+from tests.faults.recovery import newest_whole_step
 from tests.integrations.huggingface import test_continuous as hugging_face
 from tests.integrations.torch.test_checkpointer import Job, unbroken
 from tests.noisy import shuffled
@@ -83,6 +86,17 @@ def test_newer_steps_in_the_tier_do_not_undo_the_rollback(command):
     job = train(7, **tier)
     assert job.steps == 5
     assert_same(job.result(), unbroken(7))
+
+
+def test_nor_does_a_peers_copy(command, warm_python):
+    support.run("with_peers.py", 2, steps=2)
+    with support.job("with_peers.py", 2, steps=10**6) as started:
+        eventually(lambda: newest_whole_step(["tier1"]) > 2 or started.processes[0].poll(), 300)
+        Path("crash").touch()
+        started.wait()
+    Path("crash").unlink(), shutil.rmtree("tier0", ignore_errors=True)
+    assert newest_whole_step(["tier1"]) > 2 and command(None, "rollback", "run", "--to", 2)[0] == 0
+    assert support.run("with_peers.py", 2, steps=3).said("start") == [2] and not newest_whole_step(["tier0", "tier1"])
 
 
 def test_an_attempt_from_after_the_rollback_counts_though_only_the_tiers_know_it():

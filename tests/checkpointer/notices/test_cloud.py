@@ -11,6 +11,7 @@ import pytest
 from lightning_async_ckpt import Checkpointer
 from lightning_async_ckpt.checkpointer.notices import cloud
 from lightning_async_ckpt.checkpointer.notices.cloud_services import SERVICES
+from tests import support
 from tests.integrations.torch.test_checkpointer import Job
 from tests.noisy import shuffled
 from tests.support import eventually
@@ -137,6 +138,17 @@ def test_a_service_that_fails_is_said_once_and_heard_when_it_is_back(service, ca
 
     service.status = 503
     assert train(service, watch, recover) == STOPS and caplog.text.count("no usable answer") == 1
+
+
+@pytest.mark.slow
+def test_what_one_rank_hears_stops_all_at_one_step(service, warm_python):
+    policy = {"watch": "gcp", "watch_endpoint": f"http://127.0.0.1:{service.server_port}"}
+    with support.job("with_peers.py", 2, steps=10**6, policy=policy) as started:
+        started.await_output("@@start")
+        service.documents[PREEMPTED] = "TRUE"
+        assert started.wait() == [143, 143], started.output()
+    assert ["has preempted" in started.output(rank) for rank in (0, 1)] == [True, False]
+    assert list(Path("run").glob("continuous-*.ckpt"))
 
 
 def test_it_is_off_unless_asked_for_and_only_a_nodes_first_rank_asks(service, monkeypatch):
