@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from harness import forks, free_port, ray_cluster, warm
@@ -77,6 +78,21 @@ class Bucket:
 def new_process():
     """The next `fit` is a restart, not the script's next fold."""
     folds._finished.clear(), folds.searched.clear()
+
+
+@contextmanager
+def offline_wandb(folder, monkeypatch):
+    """The library, which then sends nothing anywhere. The test is skipped where it is not installed."""
+    places = {f"{name}DIR": str(folder) for name in ("", "CONFIG_", "CACHE_", "DATA_")}
+    quiet = {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9", "CONSOLE": "off"}
+    for name, value in (places | quiet).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    wandb = pytest.importorskip("wandb")
+    wandb.setup(wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True))
+    try:
+        yield wandb
+    finally:
+        wandb.teardown()
 
 
 def state(seed, mib=0.1, tensors=4):

@@ -88,6 +88,7 @@ def test_credentials_stay_out_of_reprs_and_errors():
         ("memory_budget", '"64MiB"\r\n', 64 << 20),
         ("when_full", " 'Supersede' ", "supersede"),
         ("spill_dir", '"/scratch/my spill"', "/scratch/my spill"),
+        *(("spill_dir", text, None) for text in ("none", " 'None' ", "OFF")),
         ("defer", None, "none"),
     ],
 )

@@ -219,6 +219,19 @@ class Attempt:
         self._resumed, self.resumed = self._run.ranks.from_first(experiment_of), self._saved_at(url)
         self._refuse_another()
 
+    def note(self, name: str, value: Any) -> None:
+        """On rank 0, ahead of `claim`: plain data for the run's next attempt."""
+        self._own.setdefault("notes", {"run": redact(self.folder)})[name] = value
+
+    def last_note(self, name: str) -> Any:
+        """On rank 0, once the run's folder is prepared. A copy of a run, in another folder, has none."""
+        saver, records = self._run.saver, self._records_in_tiers()
+        if self.folder not in saver.view.unreachable:
+            with saver.waiting_for(f"the record of {self.folder}"):
+                records.append(attempts.newest(saver.store(self.folder), self.folder))
+        notes = max(records, key=lambda each: each.attempt, default=Record()).experiment.get("notes", {})
+        return notes.get(name) if notes.get("run") == redact(self.folder) else None
+
     def note_optimizers(self) -> None:
         """Once they exist, and before a load or a callback changes their settings."""
         if "optimizers" not in self._own:

@@ -14,6 +14,7 @@ from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.registry import canonical
 
 from .classes import is_a
+from .logs.kinds import name_of
 
 _MARKER = f"{urls.BOOKKEEPING}.folder"
 
@@ -65,7 +66,7 @@ def _default_folder(trainer: Any) -> str:
     """Stock Lightning's, without a version that changes with every start."""
     names = [trainer.default_root_dir]
     for logger in trainer.loggers[:1]:
-        names = [logger.save_dir or names[0], str(logger.name)]
+        names = [logger.save_dir or names[0], str(name_of(logger))]
         if (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")) and isinstance(logger.version, str):
             names.append(logger.version)
     folder = canonical(os.path.join(*names, "checkpoints"))

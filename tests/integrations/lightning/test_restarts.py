@@ -202,7 +202,13 @@ def fit_best(
 
     if folder:
         callbacks += [callback := continuous(folder), notice_at(stop_at, callback), Hook(on_train_batch_start=die)]
-    made = trainer(io, *callbacks, max_epochs=6, logger=logger and CSVLogger("logs"), **ranks or {})
+    made = trainer(
+        io,
+        *callbacks,
+        max_epochs=6,
+        logger=logger and CSVLogger("logs", version=1 if stop_at is None else 0),
+        **ranks or {},
+    )
     with suppress(SystemExit, Killed):
         made.fit(model, data(), data())
     return made

@@ -7,6 +7,7 @@ from lightning_async_ckpt.checkpointer.subject import Extras
 from lightning_async_ckpt.errors import CheckpointError
 
 from ..checkpoint_io import PluginBase, plugin_of
+from ..logs.run_logs import open_plainly
 from ..trainer.checkpointer import TrainerCheckpointer, progress_of
 from . import fits
 from .installer import NeedsPlugin
@@ -43,6 +44,8 @@ class CheckpointerCallback(NeedsPlugin):
             self.checkpointer = TrainerCheckpointer(trainer, io, *known, lambda: self.notes(trainer), **parts)
             io.add_checkpointer(self.checkpointer)
             self.checkpointer.set_up()
+        if not fits.is_search(trainer):
+            open_plainly(trainer.loggers)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self.checkpointer:

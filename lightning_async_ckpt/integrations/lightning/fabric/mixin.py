@@ -14,6 +14,7 @@ from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.saving.fence import Guard
 from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
 from lightning_async_ckpt.checkpointer.saving.state import TrainingState
+from lightning_async_ckpt.checkpointer.subject import Extras
 from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import redact
@@ -22,6 +23,7 @@ from lightning_async_ckpt.storage import urls
 
 from ..checkpoint_io import PluginBase, plugin_of
 from ..classes import Mixin, is_a, mix_in, mixed_class
+from ..logs.run_logs import RunLogs
 from ..redirect import stable_name
 from ..reports import HOOKS, log_figures
 from .strategies import STRATEGIES, ShardingMixin
@@ -48,6 +50,28 @@ class _FabricState(TrainingState):
 
     def watch(self, guard: Guard) -> None:
         """A script's own loop may change any tensor at any time, so nothing is deferred."""
+
+
+class _FabricCheckpointer(LoopCheckpointer):
+    def __init__(self, loggers: list[Any], *parts: Any) -> None:
+        super().__init__(*parts)
+        self._logs = RunLogs(loggers, self.attempt, self.run.ranks)
+
+    def set_up(self) -> None:
+        super().set_up()
+        try:
+            self._logs.open()
+        except BaseException:
+            self.let_go()
+            raise
+
+    def begin(self, step: int) -> None:
+        super().begin(step)
+        self._logs.go_back((self.position.loaded or {}).get("logs"), step)
+
+    def _extras(self) -> Extras:
+        with shadowed(self, left_at=(self.left_at or self.mark()) | {"logs": self._logs.ends()}):
+            return super()._extras()
 
 
 def _blank(kind: type) -> Any:
@@ -176,7 +200,7 @@ class FabricMixin(Mixin):
         inner, moves = getattr(loader, "_dataloader", loader), getattr(loader, "_device", None) is not None
         prepare = self.stock.to_device if moves else lambda batch: batch
         series = series_at(run, place, "continuous")
-        checkpointer = LoopCheckpointer(run, save, load, series, policy, new_notice(), state, start)
+        checkpointer = _FabricCheckpointer(self.loggers, run, save, load, series, policy, new_notice(), state, start)
         run.state.loops.add(checkpointer)  # type: ignore[attr-defined]
         return ContinuousBatches(checkpointer, inner, prepare=prepare, **limits)
 

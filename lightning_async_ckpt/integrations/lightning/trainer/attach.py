@@ -1,5 +1,6 @@
 """Give one Trainer's own objects the plugin's behaviour, at the start of `fit`, `validate`, `test` or `predict`."""
 
+import sys
 from typing import Any
 
 from lightning_async_ckpt._util import critical
@@ -8,6 +9,7 @@ from lightning_async_ckpt.distributed.ranks import Ranks
 
 from ..checkpoint_io import plugin_of
 from ..classes import Mixin, is_a, mix_in, unmix
+from ..logs.kinds import note_unnamed
 from ..strategies.dcp import FsdpMixin, ModelParallelMixin
 from ..strategies.deepspeed import DeepSpeedMixin
 from .checkpointer import progress_of
@@ -29,6 +31,21 @@ _STRATEGIES: dict[str, type[Mixin]] = {
 class TrainerMixin(Mixin):
     strategy: Any
     world_size: int
+    state: Any
+    callbacks: list[Any]
+
+    @property
+    def loggers(self) -> list[Any]:
+        """Lightning opens them ahead of any hook. A run's callback does it instead, once it knows the run's logs."""
+        is_opening = sys._getframe(1).f_code.co_name == "_call_setup_hook" and self.state.fn == "fit"
+        if is_opening and any(hasattr(callback, "newest_checkpoints") for callback in self.callbacks):
+            return []
+        loggers: list[Any] = self.stock.loggers
+        return loggers
+
+    @loggers.setter
+    def loggers(self, loggers: list[Any] | None) -> None:
+        self.stock_class.loggers.fset(self, loggers)  # type: ignore[attr-defined]
 
     def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         io, ranks = plugin_of(self), Ranks.current(self.world_size)
@@ -48,6 +65,7 @@ class TrainerMixin(Mixin):
 
 def attach(trainer: Any) -> None:
     mix_in(trainer, TrainerMixin)
+    note_unnamed(trainer.loggers)
     mix_in(trainer._checkpoint_connector, ResumeMixin)
     mix_in(trainer._signal_connector, SignalMixin)
     mix_in(trainer.fit_loop, FitLoopMixin)

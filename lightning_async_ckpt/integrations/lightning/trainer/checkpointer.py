@@ -13,6 +13,7 @@ from lightning_async_ckpt.core.ticket import Ticket
 from lightning_async_ckpt.distributed.votes import Vote
 
 from ..checkpoint_io import PluginBase, checkpointers_of
+from ..logs.run_logs import RunLogs
 from .signals import termination
 from .state.callbacks import limits
 from .state.progress import HOOKS, Progress
@@ -56,7 +57,8 @@ class TrainerCheckpointer(BaseCheckpointer):
         assert io.fit
         super().__init__(io.fit, subject, **parts)
         self._trainer, self._io, self._notes = trainer, io, notes
-        self.progress = Progress(trainer, self.position)  # with two checkpointers, the first one's serves both
+        self._logs = RunLogs(trainer.loggers, self.attempt, self.run.ranks)
+        self.progress = Progress(trainer, self.position, self._logs)  # of two checkpointers, the first's serves both
         self._step, self.is_over = 0, False
         self._owes_epoch = self._is_closed = False
         self._mark: Record | None = None  # where a save is not of the moment after a batch
@@ -66,9 +68,20 @@ class TrainerCheckpointer(BaseCheckpointer):
     def _progress(self) -> Progress:
         return progress_of(self._trainer) or self.progress
 
+    def set_up(self) -> None:
+        super().set_up()
+        trainer, first = self._trainer, next(iter(self._trainer.loggers), None)
+        has_profiler_there = first and trainer.profiler.dirpath == getattr(first, "log_dir", "")
+        self._logs.open()
+        if first and has_profiler_there:
+            trainer.profiler.dirpath = first.log_dir
+
     def begin(self, step: int) -> None:
-        self._step = step
+        self._step, progress = step, self._progress
         super().begin(step)
+        # Lightning counts a logged step only after its validation, which is after our save.
+        next_step = self._trainer.fit_loop.epoch_loop._batches_that_stepped + progress.is_resuming_in_epoch
+        self._logs.go_back((progress.position.loaded or {}).get("logs"), next_step)
 
     def after_train_batch(self) -> None:
         trainer = self._trainer

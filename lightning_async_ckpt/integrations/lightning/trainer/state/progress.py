@@ -14,6 +14,7 @@ import torch
 from lightning_async_ckpt.checkpointer.position import randomness, wrappers
 from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position, Record
 
+from ...logs.run_logs import RunLogs
 from ..batches import FitBatches
 from . import buffers, callbacks, metrics, pruning
 from .attributes import DATA, OTHERS, Attributes
@@ -25,8 +26,8 @@ _ON_DEVICE = ("logged", "attributes", "gradients", "buffers", "callbacks", "hook
 
 
 class Progress:
-    def __init__(self, trainer: Any, position: Position) -> None:
-        self._trainer, self.position = trainer, position
+    def __init__(self, trainer: Any, position: Position, logs: RunLogs) -> None:
+        self._trainer, self.position, self._logs = trainer, position, logs
         self.attributes, self.gradients = Attributes(trainer), Gradients(trainer)
         self.training_setup = LoaderSetup(trainer, trainer.fit_loop, "train", self.attributes)
         self.validation_setup = LoaderSetup(trainer, trainer.fit_loop.epoch_loop.val_loop, "val", self.attributes)
@@ -66,6 +67,7 @@ class Progress:
         fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
         own = {
             "logged": metrics.capture(trainer, is_between_epochs),
+            "logs": self._logs.ends(),
             "attributes": self.attributes.capture(),
             "gradients": self.gradients.capture(),
             "buffers": buffers.capture(trainer),

@@ -1,0 +1,1 @@
+"""The loggers of a restarted run go on with the log that it has."""
