@@ -36,6 +36,7 @@ from ..ray.worker import new_notice
 from . import internals, setups
 from .figures import tell_integrations
 from .loaders import LoaderPlace
+from .logs import continue_logs
 from .training import Training
 from .writers import SavedOnce
 
@@ -99,6 +100,8 @@ class ContinuousTraining(Training):
     def _set_up(self) -> None:
         self.checkpointer.set_up()
         super()._set_up()
+        if self._ranks.rank == 0:
+            continue_logs(self._trainer.callback_handler.callbacks, self.checkpointer.attempt, self._hooks)
         self._wrap("create_scheduler", self._create_scheduler)
         self._hooks.callback(wrap(*internals.batch_skipper(self._trainer), self._skip_batches))
         self._wrap("training_step", self._needs_stock_loop)
