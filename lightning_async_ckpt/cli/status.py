@@ -45,7 +45,8 @@ def _attempts(found: Status) -> list[dict[str, Any]]:
     unknown = dict.fromkeys(("started", "seconds", "first_step", "last_step", "error", "diverged", "steps_done_twice"))
     rows = [_attempt(found, stretch, kept) for stretch in found.stretches.values()]
     rows += (
-        {"attempt": record.attempt, "host": record.host, "ended": "unknown"} | unknown
+        {"attempt": record.attempt, "host": record.host, "ended": "rollback" if record.is_rollback else "unknown"}
+        | unknown
         for record in found.without_heartbeat
     )
     return sorted(rows, key=lambda row: row["attempt"])
@@ -57,6 +58,8 @@ def _detail(found: Status) -> str:
         return f"a job on {found.starting.host} has been in its set-up or restore for {seconds}"
     if found.is_marked_finished:
         return "a job has found no step left to train"
+    if found.record.is_rollback:
+        return f"a rollback or a fork has chosen {found.record.origin}, and the next job goes on from there"
     if not found.current:
         return "it has no heartbeat, so it is from an earlier release, or its job died at once"
     pulse = found.current.pulse

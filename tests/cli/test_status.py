@@ -109,6 +109,25 @@ def test_it_finds_a_save_that_a_killed_job_never_told_of(command):
     assert (found["state"], found["step"], found["stored_step"]) == ("silent", 3, 3)
 
 
+def test_a_rollback_is_an_attempt_and_the_steps_that_it_has_left_are_done_twice(command, capsys):
+    def rows():
+        return [(each["ended"], each["steps_done_twice"]) for each in found["attempts"]]
+
+    with training(keep=9) as run:
+        train(run, 6, saves=[2])
+    before = eventually(lambda: (found := command(None, "status", "run"))[0] == 0 and found[1])
+    assert command(None, "rollback", "run", "--to", 2)[0] == 0
+    code, found = command(None, "status", "run")
+    assert (code, found["state"], found["step"], found["stored_step"]) == (1, "stopped", 2, 2)
+    assert rows() == [("finished", 4), ("rollback", None)] and found["goodput"] < before["goodput"]
+    assert main(["status", "run"]) == 1 and "a rollback or a fork has chosen" in capsys.readouterr().out
+    with training() as run:
+        train(run, 4)
+    found = eventually(lambda: (found := command(None, "status", "run"))[0] == 0 and found[1])
+    assert (found["step"], found["stored_step"]) == (4, 4)
+    assert rows() == [("finished", 4), ("rollback", None), ("finished", 0)]
+
+
 def test_a_missing_run_is_an_error_that_says_what_is_there(command):
     Path("other").mkdir(), Path("other/best.ckpt").touch()
     for folder, cause in {"nowhere": "There is nothing at", "other": "There is no run in or below"}.items():

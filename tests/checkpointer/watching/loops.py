@@ -1,5 +1,6 @@
 """A plain loop in this process, whose steps a test gives one by one."""
 
+import time
 from contextlib import contextmanager, suppress
 
 import torch
@@ -32,6 +33,7 @@ def training(url="run", **keywords):
 
 def train(run, until, saves=()):
     while run.step < until:
+        time.sleep(0.005)  # a heartbeat counts in milliseconds
         run.intervals.is_due = run.step + 1 in saves
         run.after_step()
     run.wait()
