@@ -199,7 +199,7 @@ def test_one_more_variable_gives_it_to_an_unchanged_script(monkeypatch, tmp_path
     "arguments", [{"overhead": 0}, {"overhead": 5}, {"keep": 0}, {"keep_every": 0.5}, {"upload_interval": -1}], ids=str
 )
 def test_a_meaningless_argument_is_refused(arguments):
-    with pytest.raises(CheckpointError, match=f"{next(iter(arguments))}=.* is not valid. Give"):
+    with pytest.raises(CheckpointError, match=f"{next(iter(arguments))}=.* is not valid.* Give"):
         ContinuousCheckpoint("run", **arguments)
 
 
