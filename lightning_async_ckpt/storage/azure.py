@@ -208,6 +208,7 @@ class _BlockUpload(Upload):
     def __init__(self, store: AzureStore, url: str) -> None:
         self._store, self._url, self._blob = store, url, store.blob(url)
         self._token, self._numbers = uuid.uuid4().hex[:26], set[int]()
+        self._source = ""  # of the copied blocks
 
     def _id(self, number: int) -> str:
         return f"{self._token}{number:06d}"
@@ -222,21 +223,25 @@ class _BlockUpload(Upload):
         self._numbers.add(part.number)
 
     def copy(self, part: Part, source: StoredRange) -> bool:
-        if not part.views:
-            return False
-        expected, span = md5(part.views), {"source_offset": source.offset, "source_length": part.size}
+        expected = md5(part.views) if part.views else None
+        span = {"source_offset": source.offset, "source_length": part.size}
+        self._source = source.url
 
         def stage() -> bool:
             # The server compares the MD5, so it does not matter what has become of the source.
             with suppress(HttpResponseError):
                 request = self._store.as_source(source.url) | span
                 reply = self._blob.stage_block_from_url(self._id(part.number), source_content_md5=expected, **request)
-                return bool(reply.get("content_md5") == expected)
+                return not expected or bool(reply.get("content_md5") == expected)
             return False
 
         if is_copied := self._store.call("copy into", self._url, stage):
             self._numbers.add(part.number)
         return is_copied
+
+    def is_copy_of(self, version: str) -> bool:
+        """Every write gives a blob a new ETag, so the source has not changed while the blocks were copied."""
+        return self._store.open(self._source).version == version
 
     def commit(self) -> str:
         blocks = [BlobBlock(self._id(number)) for number in sorted(self._numbers)]

@@ -188,6 +188,10 @@ class Store(ABC):
     def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
         """Start a file of `parts` parts. `copying` says that `Upload.copy` will be called."""
 
+    def copy_whole(self, source: Reader, url: str) -> bool:
+        """Replace `url` in one step, on the server. False if the caller must copy it in parts."""
+        return False
+
     def write_invited(self, invitation: Any, part: Part, pace: Pace) -> str:
         """Add a part to another node's upload. Returns the receipt for `Upload.accept`."""
         raise NotImplementedError

@@ -25,6 +25,8 @@ def discard(store: Store, upload: Upload) -> bool:
 def copy_file(store: Store, source: str, target: str, elsewhere: Store | None = None) -> None:
     """`elsewhere` is the store of the `source`, if that is another than the `store` of the `target`."""
     with closing((elsewhere or store).open(source)) as reader:
+        if not elsewhere and store.copy_whole(reader, target):
+            return
         part_size = choose_part_size(reader.size, 16 * MIB)
         count = count_parts(reader.size, part_size)
         # The parts' CRCs are unknown without reading them, so the upload must not declare any.

@@ -224,6 +224,17 @@ class GcsStore(BucketStore):
     def begin(self, url: str, parts: int, features: Features, copying: bool = False) -> Upload:
         return (zonal.begin if (zonal := self._zonal(url)) else super().begin)(url, parts, features, copying)
 
+    def copy_whole(self, source: Reader, url: str) -> bool:
+        if self._zonal(source.url) or self._zonal(url):
+            return False
+        path = f"{_object(source.url)}/rewriteTo/b/{quote(split(url)[0], safe='')}/o{_object(url)}"
+        reply: Any = {}
+        with suppress(NotFoundError, RequestRejectedError):
+            while not reply.get("done"):  # between regions or storage classes, a large file takes several requests
+                token = reply.get("rewriteToken")
+                reply = self.call("POST", source.url, path, sourceGeneration=source.version, rewriteToken=token)
+        return bool(reply.get("done"))
+
     def _send_whole(self, url: str, data: bytes, exclusive: bool = False) -> None:
         # The only form of a single request whose checksum the server checks before it commits.
         boundary, resource = uuid.uuid4().hex, json.dumps({"name": split(url)[1], "md5Hash": md5_text([data])})

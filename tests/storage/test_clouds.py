@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import pickle
 import signal
 import threading
@@ -21,6 +22,7 @@ from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, Saver, Se
 from lightning_async_ckpt.cli.main import main
 from lightning_async_ckpt.commit import garbage
 from lightning_async_ckpt.storage.base import Features, Part
+from lightning_async_ckpt.storage.copying import copy_file
 from tests import models
 from tests.support import Ranks, assert_same, eventually, job, run, state
 
@@ -141,7 +143,10 @@ def with_sas(cloud):
 
 
 def refuse_copies(cloud):
-    cloud.proxy.spoil(lambda request: "blockid" in request.query and not request.size, Reply(403, "AccessDenied"))
+    def is_copy(request):
+        return "/rewriteTo/" in request.key or ("blockid" in request.query and not request.size)
+
+    cloud.proxy.spoil(is_copy, Reply(403 if cloud.server.scheme == "az" else 400, "Refused"))
 
 
 BETWEEN_SAVES = {
@@ -166,6 +171,31 @@ def test_azure_copies_unchanged_parts_where_it_can(cloud, case):
         saver.remove(f"{cloud.url}/a.ckpt")
     assert_same(cloud.load("b.ckpt"), value | {"step": 2})
     assert sum(request.size for request in cloud.proxy.requests) >> 20 == (1 if case in ("key", "sas") else 11)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_the_server_copies_a_file_where_it_can(cloud, is_refused):
+    store, data = cloud.saver().store(cloud.url), os.urandom(11 << 20)
+    cloud.server.filesystem.pipe_file(f"{cloud.url}/run 1/a", data)
+    if is_refused:
+        refuse_copies(cloud)
+    copy_file(store, f"{cloud.url}/run 1/a", f"{cloud.url}/run 2/b")
+    assert cloud.server.filesystem.cat_file(f"{cloud.url}/run 2/b") == data
+    assert cloud.proxy.bytes_read() >> 20 == 11 * is_refused
+
+
+@pytest.mark.parametrize("cloud", ["az"], indirect=True)
+def test_a_file_that_is_replaced_while_azure_copies_its_blocks_is_not_copied(cloud):
+    def replace_source(request):
+        if "blockid" in request.query and next(counter) == 1:
+            cloud.server.filesystem.pipe_file(f"{cloud.url}/a", bytes(11 << 20))
+
+    store, counter = cloud.saver().store(cloud.url), itertools.count()
+    cloud.server.filesystem.pipe_file(f"{cloud.url}/a", os.urandom(11 << 20))
+    cloud.proxy.rule = replace_source
+    with pytest.raises(CheckpointError, match="replaced"):
+        copy_file(store, f"{cloud.url}/a", f"{cloud.url}/b")
+    assert cloud.names() == ["a"]
 
 
 def test_wrong_settings_are_named_at_the_start(cloud):
