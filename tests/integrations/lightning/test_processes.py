@@ -146,5 +146,6 @@ def test_the_toggle_costs_nothing_while_off(value):
         text=True,
     )
     # Only what reads the variables and checks their spelling.
-    names = ("", "._util", "._util.text", "._util.units", ".env", ".env.entry_points", ".errors", ".settings")
+    names = ("", "._util", "._util.parsers", "._util.text", "._util.units")
+    names += (".env", ".env.entry_points", ".errors", ".settings")
     assert result.stdout.split() == [f"lightning_async_ckpt{name}" for name in names], result.stderr
