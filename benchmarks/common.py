@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from unittest import mock
 
@@ -36,6 +38,11 @@ def store(per_connection=0, total=0, tls=False, home=SERVER_HOME):
             confine(link.pid)
             os.environ.update(link.env)
             yield url, link
+
+
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def print_table(header, rows):

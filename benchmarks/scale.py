@@ -2,10 +2,8 @@
 
 import argparse
 import logging
-import multiprocessing
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -15,7 +13,7 @@ from lightning_async_ckpt import Checkpointer, Saver
 from lightning_async_ckpt._util.units import GIB, MIB, parse_size
 from lightning_async_ckpt.cli.bench.model import nudge, tensors_in
 
-from .common import milliseconds, print_table, store
+from .common import alone, milliseconds, print_table, store
 from .transfer import timed
 
 _TENSORS_PER_GIB = 2_500
@@ -80,11 +78,6 @@ def restore(path, size):
         seconds = timed(lambda: loaded.append(saver.load(path)))[0]
         time.sleep(0.5)
     return seconds, rise[0] - size
-
-
-def alone(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def measure(size):

@@ -6,15 +6,17 @@ from pathlib import Path
 from statistics import stdev
 
 from lightning_async_ckpt._util.units import parse_size
-from lightning_async_ckpt.cli.bench.runner import PEERS, VARIANTS, compare
+from lightning_async_ckpt.cli.bench.runner import PEERS, VARIANTS, compare, summarise
 from lightning_async_ckpt.storage.access import Access
 
-from .common import MB, milliseconds, plot_bars, print_table, store
+from . import bare_upload
+from .common import MB, alone, milliseconds, plot_bars, print_table, store
 
 LINKS = {"plain": (0, 0), "slowed": (50 * MB, 100 * MB)}
+BARE = "bare sockets"
 NAMES = {
-    "device": ("control", *PEERS, "ours-at-step-2"),
-    "waits": ("control", "dcp-process", "ours"),
+    "device": ("control", *PEERS, "ours-at-step-2", BARE),
+    "waits": ("control", "dcp-process", "ours", BARE),
     "cpu": ("ours", "ours-defer-none", "ours-defer-parameters"),
 }
 LOSS_HEADER = ["First pause", "Later pause", "Time lost", "Of it, slower work", "Stored after", "Step"]
@@ -33,6 +35,20 @@ def loss_cells(run):
         f"{run['stored_after']:.1f} s",
         milliseconds(run["step"]),
     ]
+
+
+def beside_bare_upload(urls, *arguments):
+    """What training loses to a store that shares its cores, whoever uploads."""
+    from lightning_async_ckpt.cli.bench import peers
+    from lightning_async_ckpt.cli.bench.__main__ import measure
+
+    class Bare(peers.TorchCheckpointIO):
+        def save_checkpoint(self, *arguments, **keywords):
+            senders.append(bare_upload.start(urls))
+
+    senders = []
+    peers.MAKERS[BARE] = lambda url: peers.Peer(Bare(), lambda: any(sender.poll() is None for sender in senders))
+    return {"name": BARE} | summarise(measure(BARE, *arguments))
 
 
 def report(link, runs):
@@ -61,7 +77,7 @@ def main():
     parser.add_argument("--saves", type=int, default=4, help="by each checkpointer")
     parser.add_argument("--step", choices=NAMES, default="device", help="what bounds a training step")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=["plain"])
-    parser.add_argument("--only", nargs="+", choices=PEERS + VARIANTS)
+    parser.add_argument("--only", nargs="+", choices=(*PEERS, *VARIANTS, BARE))
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--json", type=Path, help="keep every timing in this file")
     arguments, results = parser.parse_args(), {}
@@ -69,7 +85,11 @@ def main():
         names = arguments.only or NAMES[arguments.step]
         with store(*LINKS[link]) as (url, server):
             bucket = Access(server.options).store(url)
-            results[link] = list(compare(bucket, url, names, arguments.size, arguments.saves, arguments.step))
+            given = arguments.size, arguments.saves, arguments.step
+            results[link] = list(compare(bucket, url, [name for name in names if name != BARE], *given))
+            if BARE in names:
+                urls = bare_upload.signed_urls(server, f"{url}/bare", arguments.size)
+                results[link].append(alone(beside_bare_upload, urls, url, *given))
         report(link, results[link])
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
