@@ -8,13 +8,16 @@ import mmap
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 
 from .._util.memory import MADV_POPULATE_WRITE, advise, available_memory
 from .._util.reporting import log
+from .._util.threads import helped_by, usable_cores
 from .._util.units import MIB, format_size
 from ..errors import CheckpointError
 from .devices import Device
@@ -22,6 +25,7 @@ from .node_memory import Claim
 
 CHUNK = 16 * MIB  # pinned at a time, which holds up the CUDA calls of all other threads
 _WARM_STEP = 4 * MIB  # short, because the kernel holds up the trainer's own allocations meanwhile
+_WARMING_THREADS = 4
 _RESERVE = 200 * MIB  # for the uploader
 
 
@@ -133,6 +137,7 @@ class Arena:
         with self.changed:
             size = size if self.claim(size) else min(size, self.claim_most())
             self._grant(size)
+            needed = size
             # A spare snapshot must not take the room of another job's only one.
             if spare and (not self._yields or size + spare <= self._claim.equal_share()) and self.claim(size + spare):
                 with suppress(CheckpointError):
@@ -140,28 +145,40 @@ class Arena:
                     size += spare
             is_ready = size <= self._warmed and (not device or all(map(self.is_pinned, range(0, size, CHUNK))))
             if not (is_ready or self._closing):
-                self._warmer = threading.Thread(target=self._warm, args=(size, device, self._warmer), daemon=True)
+                arguments = needed, size, device, self._warmer
+                self._warmer = threading.Thread(target=self._warm, args=arguments, daemon=True)
                 self._warmer.start()
 
     def await_warm(self) -> None:
         if self._warmer:
             self._warmer.join()
 
-    def _warm(self, size: int, device: Device | None, earlier: threading.Thread | None) -> None:
+    def _warm(self, needed: int, size: int, device: Device | None, earlier: threading.Thread | None) -> None:
         if earlier:
             earlier.join()
-        for chunk in range(0, size, CHUNK):
-            if self._closing or not self.allocate(chunk + CHUNK):
-                break
-            while self._warmed < min(chunk + CHUNK, size) and not self._closing:
-                start, end = self._warmed, min(self._warmed + _WARM_STEP, self.capacity)
-                if not advise(self.address + start, end - start, MADV_POPULATE_WRITE):
-                    self.bytes[start : end : mmap.PAGESIZE].max()  # only a read is safe beside a running copy
-                self._warmed = end
-            if device and not self._closing and not self._pin(chunk, device):
-                device = None  # until the next save
+        # The first save may come at any moment, and one thread takes about a second for each GiB.
+        steps = iter(range(self._warmed, needed, _WARM_STEP))
+        helpers = min(_WARMING_THREADS, usable_cores(), (needed - self._warmed) // (4 * CHUNK)) - 1
+        with helped_by(helpers, lambda: self._fault_in(steps)):
+            for chunk in range(0, size, CHUNK):
+                end = min(chunk + CHUNK, size)
+                own = steps if end <= needed else range(max(chunk, self._warmed), end, _WARM_STEP)
+                if not self._fault_in(islice(own, CHUNK // _WARM_STEP)) or self._closing or not self.allocate(end):
+                    break
+                self._warmed = max(self._warmed, end + -end % _WARM_STEP)
+                if device and not self._pin(chunk, device):
+                    device = None  # until the next save
         with self.changed:
             self._claim.post(self._claim.size)  # with what is resident now
+
+    def _fault_in(self, starts: Iterator[int]) -> bool:
+        for start in starts:
+            end = min(start + _WARM_STEP, self.capacity)
+            if self._closing or not self.allocate(end):
+                return False
+            if not advise(self.address + start, end - start, MADV_POPULATE_WRITE):
+                self.bytes[start : end : mmap.PAGESIZE].max()  # only a read is safe beside a running copy
+        return True
 
     def _pin(self, chunk: int, device: Device) -> bool:
         if chunk not in self._pinned:

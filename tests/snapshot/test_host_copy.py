@@ -1,10 +1,12 @@
+import os
 import threading
+from contextlib import closing
 
 import pytest
 import torch
 
 from lightning_async_ckpt import Saver
-from lightning_async_ckpt.snapshot import host_copy
+from lightning_async_ckpt.snapshot import arena, host_copy
 from tests.support import MIB, assert_same
 
 
@@ -53,3 +55,20 @@ def test_no_thread_writes_to_the_arena_after_an_interrupted_copy(state, monkeypa
         with pytest.raises(KeyboardInterrupt):
             saver.save(state, "x.ckpt")
         assert helpers and not any(helper.is_alive() for helper in helpers)
+
+
+def test_several_threads_warm_the_memory_of_the_first_snapshot(monkeypatch):
+    threads, have_met, advise = set(), threading.Event(), arena.advise
+
+    def meet(*arguments):
+        threads.add(threading.current_thread())
+        if len(threads) == 2 or not have_met.wait(30):
+            have_met.set()
+        return advise(*arguments)
+
+    monkeypatch.setattr(arena, "usable_cores", lambda: 2)
+    monkeypatch.setattr(arena, "advise", meet)
+    with closing(arena.Arena(256 * MIB)) as memory:
+        memory.warm(130 * MIB, None, spare=22 * MIB)
+        memory.await_warm()
+        assert len(threads) == 2 and os.fstat(memory.descriptor).st_blocks * 512 == 152 * MIB
