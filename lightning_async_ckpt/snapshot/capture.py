@@ -52,9 +52,9 @@ class Capture:
         """What `torch.save(state)` would write."""
         skeleton, storages = pickle_state(state)
         sizes = [storage.nbytes() for storage in storages]
-        keys = sorted(range(len(storages)), key=sizes.__getitem__, reverse=True)
-        # What is least likely to change goes first, so that its offsets hold from one checkpoint to the next.
-        if frozen and frozen.tensors:
+        # In the order in which `torch.load` reads them: from a bucket, each seek costs it a block of 50 MiB.
+        keys = list(range(len(storages)))
+        if frozen and frozen.tensors:  # these go first, so that their offsets hold from one checkpoint to the next
             keys.sort(key=lambda key: not frozen.covers(storages[key]))
         last = [("data.pkl", _storage_of(skeleton)), *_FIXED_RECORDS]
         records = [(f"data/{key}", sizes[key]) for key in keys] + [(name, each.nbytes()) for name, each in last]

@@ -1,6 +1,8 @@
 """Unchanged bytes stay on the server."""
 
+import fsspec
 import pytest
+import torch
 
 from harness.proxy import Reply
 from lightning_async_ckpt.snapshot.ownership import Ownership, Regions
@@ -27,6 +29,15 @@ def save_twice(bucket, between=lambda: None, second="b.ckpt", **settings):
 @pytest.mark.parametrize("second", ["b.ckpt", "a.ckpt"])
 def test_frozen_weights_are_not_sent_again_and_the_file_stands_alone(any_s3, second):
     assert save_twice(any_s3, second=second) < 0.15
+
+
+def test_stock_torch_reads_a_file_from_the_store_without_seeking_back_and_forth(s3):
+    value = [{"step": torch.tensor(1.0), "exp_avg": torch.rand(50_000 + 1000 * (n % 3))} for n in range(30)]
+    with s3.saver() as saver:
+        ticket = saver.save(value, f"{s3.url}/a.ckpt")
+    with fsspec.filesystem("s3", **s3.options).open(f"{s3.url}/a.ckpt", block_size=MIB) as file:
+        assert_same(torch.load(file), value)
+    assert s3.proxy.bytes_read() < 2 * ticket.size  # each seek costs a block
 
 
 @pytest.mark.slow
