@@ -51,6 +51,17 @@ def beside_bare_upload(urls, *arguments):
     return {"name": BARE} | summarise(measure(BARE, *arguments))
 
 
+def measure_on(name, link, size, *arguments):
+    """Each has a server of its own, since MinIO keeps deleted files in memory for minutes."""
+    with store(*LINKS[link]) as (url, server):
+        if name == BARE:
+            return alone(
+                beside_bare_upload, bare_upload.signed_urls(server, f"{url}/bare", size), url, size, *arguments
+            )
+        (result,) = compare(Access(server.options).store(url), url, [name], size, *arguments)
+        return result
+
+
 def report(link, runs):
     print(f"{link} link", *(f"{run['name']}: {run}" for run in runs if "lost" not in run), sep="\n")
     rows = [
@@ -82,14 +93,8 @@ def main():
     parser.add_argument("--json", type=Path, help="keep every timing in this file")
     arguments, results = parser.parse_args(), {}
     for link in arguments.links:
-        names = arguments.only or NAMES[arguments.step]
-        with store(*LINKS[link]) as (url, server):
-            bucket = Access(server.options).store(url)
-            given = arguments.size, arguments.saves, arguments.step
-            results[link] = list(compare(bucket, url, [name for name in names if name != BARE], *given))
-            if BARE in names:
-                urls = bare_upload.signed_urls(server, f"{url}/bare", arguments.size)
-                results[link].append(alone(beside_bare_upload, urls, url, *given))
+        names, given = arguments.only or NAMES[arguments.step], (arguments.size, arguments.saves, arguments.step)
+        results[link] = [measure_on(name, link, *given) for name in names]
         report(link, results[link])
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
