@@ -2,11 +2,15 @@
 
 import os
 
+import fsspec.config
+
 from ..errors import NotFoundError
 from ..storage import urls
 from ..storage.access import Access
 from ..storage.base import Store
 from ..storage.retry import Retry
+from ..storage.s3.options import S3Options
+from ..storage.s3.store import S3Store
 
 _PATIENCE = 5.0  # someone is watching, and a wrong endpoint should show soon
 
@@ -26,4 +30,7 @@ def require_something(store: Store, url: str) -> None:
 
 
 def open_store(url: str) -> Store:
-    return Access().store(url).with_retry(Retry(_PATIENCE))
+    # s3fs would only read fsspec's configuration, and importing it takes longer than all that `status` does.
+    is_plain_s3 = urls.scheme(url) == "s3" and not fsspec.config.conf.get("s3")
+    store = S3Store(S3Options()) if is_plain_s3 else Access().store(url)
+    return store.with_retry(Retry(_PATIENCE))
