@@ -15,6 +15,7 @@ from harness.proxy import Proxy
 from harness.ray_cluster import ray_cluster
 from harness.servers import s3_server
 from lightning_async_ckpt.core import lifecycle
+from lightning_async_ckpt.snapshot import node_memory
 from tests.support import Bucket, job, new_process
 
 for name in [
@@ -29,6 +30,7 @@ os.environ.update(
 os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:1")
 os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # DeepSpeed runs ninja
+node_memory._PREFIX += f"-{os.getpid()}"  # or a large job of another worker leaves this one's saves no memory
 warm.start_uploaders_warm()
 warm.TRAINING.modules += ["harness.preload_uploader", "pytest", "setuptools"]  # DeepSpeed imports the last
 

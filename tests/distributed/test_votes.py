@@ -43,7 +43,7 @@ def test_ranks_connect_where_the_host_name_stands_for_loopback():
         pytest.skip("this user may not make network namespaces, or has no `ip`")
     command = [*enter, TWO_NODES, "sh", sys.executable, PROGRAMS / "two_nodes.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0 and done.stdout.count("connected\n") == 2, done.stderr
+    assert done.returncode == 0 and done.stdout.count("connected") == 2, done.stderr
     assert "Gloo cannot connect" not in done.stderr
 
 
