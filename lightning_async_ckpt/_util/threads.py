@@ -10,7 +10,7 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def helped_by(count: int, work: Callable[[], None]) -> Iterator[None]:
+def helped_by(count: int, work: Callable[[], object]) -> Iterator[None]:
     """Up to `count` threads do `work` beside the block. None outlasts it, whatever ends it."""
     helpers = []
     try:
