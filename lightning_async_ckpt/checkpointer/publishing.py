@@ -9,9 +9,9 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from .._util.import_path import import_path_variables
 from .._util.reporting import log, waiting_for
 from .._util.signal_masks import job_signals_blocked
 from ..core.ticket import Ticket
@@ -76,9 +76,7 @@ class _Publication:
     def _outcome(self) -> dict[str, Any]:
         lent = ((spec, spec.backend.lend_credentials()) for spec in set(self._order.stores))
         order = replace(self._order, credentials=tuple(pair for pair in lent if pair[1]))
-        # The trainer's path finds this package even where it is not installed.
-        path = os.pathsep.join([*filter(None, map(str, sys.path)), str(Path(__file__).absolute().parents[2])])
-        own = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        own = import_path_variables() | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-m", _MODULE, str(os.getpid())]
         with _starting, job_signals_blocked():  # until it has set its own handlers
             self._process = process = subprocess.Popen(

@@ -120,7 +120,7 @@ class Line:
         self.record = replace(
             record, attempt=self.attempt, keep_every=keep_every, milestones=milestones, damaged=damaged
         )
-        self._reserved = frozenset([*milestones, *(saved.name for saved in self.abandoned()), *self._start_name()])
+        self._reserved = frozenset([*milestones, *(saved.name for saved in self.abandoned()), *self.record.start_names])
         return self.record
 
     def _stored(self) -> list[Saved]:
@@ -143,9 +143,6 @@ class Line:
         kept = [saved for saved in stored if saved.name in self.record.milestones]
         kept = _with_milestones(kept, [s for s in stored if s.attempt == self.attempt], self.record.keep_every)
         return kept + self._by_time(stored, self.record.periods)
-
-    def _start_name(self) -> list[str]:
-        return list(filter(None, [self.record.start.place if self.record.start else None, self.record.origin]))
 
     def name_for(self, step: int, may_be_taken: bool = False) -> str:
         """The same on every rank. It is never the name of a checkpoint that must stay."""

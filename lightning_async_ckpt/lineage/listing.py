@@ -48,8 +48,7 @@ def set_aside(store: Store, files: list[Entry]) -> Iterator[tuple[str, str]]:
         line = Line(record, saved_in(store, folder, record))
         reasons = {saved.name: "abandoned line" for saved in line.abandoned()}
         reasons |= {saved.name: "damaged" for saved in line.damaged()}
-        starts = filter(None, (record.start.place if record.start else None, record.origin))
-        reasons |= {name: "starting point" for name in starts if line.find(name)}
+        reasons |= {name: "starting point" for name in record.start_names if line.find(name)}
         yield from ((reason, urls.join(folder, name)) for name, reason in sorted(reasons.items()))
 
 

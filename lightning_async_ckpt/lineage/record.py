@@ -48,6 +48,11 @@ class Record:
         """Whether a command has written it, and not a job."""
         return 0 < self.rollback == self.attempt
 
+    @property
+    def start_names(self) -> list[str]:
+        """Of the checkpoints at which the line begins, which retention leaves alone."""
+        return list(filter(None, [self.start.place if self.start else None, self.origin]))
+
     def encode(self) -> str:
         return json.dumps({"format": _FORMAT} | asdict(self))
 

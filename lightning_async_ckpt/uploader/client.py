@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from socket import SHUT_WR, socket
 from typing import Literal
 
+from .._util.import_path import import_path_variables
 from .._util.reporting import log
 from .._util.signal_masks import job_signals_blocked
 from ..errors import CheckpointError
@@ -210,10 +211,7 @@ def _spawn(connection: int, arena: int, detached: bool) -> "tuple[subprocess.Pop
     # A shell may unblock signals, but what it ignores stays ignored.
     script = 'trap "" TERM INT HUP USR1 USR2; "$@" > /dev/null & echo $!'
     shell = ["/bin/sh", "-c", script, "sh"] if detached else []
-    # The trainer's path finds this package even where it is not installed.
-    path = os.pathsep.join(entry for entry in map(str, sys.path) if entry)
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    env = os.environ | {"PYTHONPATH": path + os.pathsep + home, "PYTHONSAFEPATH": "1", "MALLOC_ARENA_MAX": "2"}
+    env = os.environ | import_path_variables() | {"MALLOC_ARENA_MAX": "2"}
     try:
         with job_signals_blocked():  # until it has set its own handlers
             process = subprocess.Popen(
