@@ -16,7 +16,7 @@ from harness import LOOPBACK_ONLY, cpu_deepspeed, forks
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError
 from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
 from tests.noisy import WIDTH, Samples, loss_of, network, seed, shuffled
-from tests.support import assert_same, new_process
+from tests.support import assert_same, eventually, new_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -189,6 +189,14 @@ def test_a_step_that_may_be_half_done_is_never_stored(leave, monkeypatch):
     assert stored() == [] and len(abandoned) == 1
 
 
+def replace_with_a_file(folder):
+    """Returns whether that has worked. The run's heartbeat may make the folder again at any moment."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(IsADirectoryError):
+        folder.write_text("")
+    return folder.is_file()
+
+
 @pytest.fixture
 def _tracer_is_kept():
     tracer = sys.gettrace()
@@ -206,7 +214,7 @@ def test_a_save_that_fails_at_a_break_raises_once_the_scripts_own_clean_up_has_r
                 stack.callback(events.append, "with")
                 for batch in tqdm(script.batches):
                     script.train(batch)
-                    shutil.rmtree("run", ignore_errors=True), Path("run").touch()
+                    eventually(lambda: replace_with_a_file(Path("run")))
                     break
         finally:
             events.append("finally")

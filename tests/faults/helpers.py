@@ -99,6 +99,8 @@ def _train(url, differs, is_encrypted):
 
 def _kill(nodes, victim, with_trainer, served):
     def rule(request):
+        if not is_part(request):  # the file's last part is tiny, and may come first
+            return None
         if not first.acquire(blocking=False):
             return RESET
         rank = nodes.job.processes[victim].pid
