@@ -93,7 +93,8 @@ class LoopCheckpointer(BaseCheckpointer):
         self.notice.give()
 
     def mark(self, **more: Any) -> Extras:
-        return self.position.mark(self.data.loaders, self.in_epoch, epoch=self.epoch, total=self.batches, **more)
+        counts = {"epoch": self.epoch, "total": self.batches, "per_step": self.batches_per_step}
+        return self.position.mark(self.data.loaders, self.in_epoch, **counts, **more)
 
     def _extras(self) -> Extras:
         return {KEY: self.position.record(self.data.loaders, **(self.left_at or self.mark())), "global_step": self.step}
@@ -103,6 +104,9 @@ class LoopCheckpointer(BaseCheckpointer):
         extras = self.resume(self._load_state, self._start)
         if record := self.position.load(extras.get(KEY) if extras else None):
             self.epoch, self.batches = record["epoch"], record["total"]
+            # The accumulation may have changed, as it often does with the number of ranks.
+            if (per_step := record.get("per_step", self.batches_per_step)) != self.batches_per_step:
+                self.batches = self.batches // per_step * self.batches_per_step
 
     def after_loop_batch(self) -> None:
         """Once `batches` counts it."""

@@ -234,6 +234,13 @@ def test_a_notice_in_the_step_of_a_break_still_ends_the_job():
     assert stored() == [1]
 
 
+def test_the_steps_go_on_counting_when_the_accumulation_changes():
+    at_the_bottom(Script("run"), 6)
+    script = Script("run", per_step=4)
+    script.to_the_end()
+    assert script.batches.step == 8 and max(stored()) == 8
+
+
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("epochs", [None, 2])
 def test_a_generator_that_has_run_out_is_an_error_and_its_steps_are_stored(epochs):

@@ -67,13 +67,13 @@ class Pass:
     def start(self, loader: Any, make: Callable[[], Any], count: int = 0) -> Any:
         """Returns the iterator that `make` does. Of a map-style dataset, it leaves out the first `count` batches."""
         self.count = count
+        if self._is_seekable and not (self._is_iterable or self._share):
+            self._share = shares.describe(loader)
         with torch_loaders.starting(loader, self):
             iterator = make() if self._worker_count else self._draws.call(make)
         self._iterator, self.seed = weakref.ref(iterator), torch_loaders.seed_of(iterator)
         if self._is_iterable and self._is_stateful:
             self._is_stateful = torch_loaders.has_dataset_state(iterator.state_dict())
-        if self._is_seekable and not (self._is_iterable or self._share):
-            self._share = shares.describe(loader)
         if not self._worker_count:
             self._follow_indexes(iterator, loader)
             if self._is_iterable and not self._is_stateful:

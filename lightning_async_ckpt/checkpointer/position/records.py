@@ -33,6 +33,10 @@ def say_inexact(reason: str) -> None:
     _say(f"The resumed run may differ from an unbroken one: {reason}.")
 
 
+def say_other_ranks(earlier: int) -> None:
+    say_inexact(f"it was saved by {earlier} ranks, so each rank now gets other data and random numbers")
+
+
 def say_replay(count: int) -> None:
     if count:
         _say(

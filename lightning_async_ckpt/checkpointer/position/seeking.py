@@ -81,10 +81,8 @@ class Seeker:
 
     def _scale_counts(self) -> None:
         """Where nothing tells which samples the earlier ranks had, the same part of the epoch counts as done."""
-        record, growths = self._record, []
-        for member, old in zip(self._members, self._for_each_loader(record["epoch_start"].get("lengths")), strict=True):
-            new = wrappers.length(member)
-            growths.append(Fraction(new, old) if new and old else Fraction(record["growth"]).limit_denominator())
+        record, lengths = self._record, self._for_each_loader(self._record["epoch_start"].get("lengths"))
+        growths = [_growth(member, old, record) for member, old in zip(self._members, lengths, strict=True)]
         for at, (each, growth) in enumerate(zip(self._passes, growths, strict=True)):
             if each and not each["share"]:
                 earlier = each["earlier"] and int(each["earlier"] * growth)
@@ -133,6 +131,20 @@ class Seeker:
             if getattr(member, "num_workers", 0) and is_skipped and not each:
                 say_inexact("random transforms in loader workers draw other numbers, since their state is not known")
                 return
+
+
+def _growth(loader: Any, old_length: int | None, record: Record) -> Fraction:
+    length = wrappers.length(loader)
+    return Fraction(length, old_length) if length and old_length else Fraction(record["growth"]).limit_denominator()
+
+
+def batches_done(loader: Any, record: Record) -> int:
+    """Of a single loader: the count at which a seek to a record of other ranks will arrive."""
+    [each], [old_length], count = record["passes"] or [None], record["epoch_start"]["lengths"], int(record["batches"])
+    if not (each and each["share"]):
+        return int(count * _growth(loader, old_length, record))
+    shared = shares.count_on_new_ranks(wrappers.torch_loader(loader), each)
+    return count if shared is None else shared
 
 
 def _has_indexes(loader: Any, count: int) -> bool:

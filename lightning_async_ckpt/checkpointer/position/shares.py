@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from .draws import DrawLog
@@ -53,17 +54,19 @@ def _turns(loader: Any) -> _Turns | None:
 
 
 def describe(loader: Any) -> Record | None:
-    """At the start of a pass over a map-style dataset. None if its sampler shares the samples out in its own way."""
+    """Ahead of a pass over a map-style dataset. None if its sampler shares the samples out in its own way."""
     if not (turns := _turns(loader)):
         return None
-    base, order = turns.base, "sampler"
+    base, order, state = turns.base, "sampler", None
     if base is None or type(base) is SequentialSampler:
         order = "sequential"
     elif type(base) is RandomSampler and not base.replacement and len(base) == len(base.data_source):
         order = "random" if base.generator is loader.generator else order
+        state = base.generator.get_state() if order == "sampler" and base.generator else None
     if is_torchdatas(loader) and order != "sequential":  # whose draws are not logged
         return None
-    return {"order": order, "seed": turns.seed, "is_reshared": False} | _progress(loader, turns, seen=0, count=0)
+    share = {"order": order, "seed": turns.seed, "generator": state, "is_reshared": False}
+    return share | _progress(loader, turns, seen=0, count=0)
 
 
 def _progress(loader: Any, turns: _Turns, seen: int, count: int) -> Record:
@@ -81,6 +84,9 @@ class Rest(NamedTuple):
 def _base(loader: Any, turns: _Turns, share: Record) -> Any:
     if share["order"] == "random":
         return RandomSampler(loader.dataset, generator=loader.generator)
+    if share.get("generator") is not None and not getattr(turns.base, "generator", None):
+        # Accelerate gives the sampler a generator only on several ranks.
+        return RandomSampler(loader.dataset, generator=torch.Generator().set_state(share["generator"].cpu()))
     return range(len(loader.dataset)) if share["order"] == "sequential" else turns.base
 
 

@@ -10,7 +10,7 @@ from lightning_async_ckpt.distributed.ranks import Ranks
 from . import randomness, wrappers
 from .buckets import GradientBuckets
 from .loaders import Loaders
-from .records import Record, is_plain, say_inexact
+from .records import Record, is_plain, say_other_ranks
 from .seeking import Seeker
 from .wrappers import has_state
 
@@ -48,6 +48,7 @@ class Position:
         self._ranks, self._loaders, self._buckets = ranks, Loaders(), GradientBuckets()
         self._epoch: Record = {}
         self.loaded: Record | None = None  # until it is restored
+        self.loaders_suit_any_rank = False  # with the states of rank 0's, they find their place on any number of ranks
 
     def follow_all_loaders(self) -> None:
         """Until `close`, it also keeps what the script's other DataLoaders carry from one pass to the next."""
@@ -117,8 +118,11 @@ class Position:
         if records and len(records) == self._ranks.count:
             self.loaded = records[self._ranks.rank]
         elif records:
-            say_inexact(f"it was saved by {len(records)} ranks, so each rank now gets other data and random numbers")
-            self.loaded = for_other_ranks(records[0], len(records) / self._ranks.count)
+            say_other_ranks(len(records))
+            if self.loaders_suit_any_rank:
+                self.loaded = for_other_ranks(records[0]) | {"loaders": records[0]["loaders"]}
+            else:
+                self.loaded = for_other_ranks(records[0], len(records) / self._ranks.count)
         return self.loaded
 
     def restore(self, batches: Batches) -> Record:

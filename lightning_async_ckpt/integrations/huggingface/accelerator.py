@@ -88,6 +88,7 @@ class AcceleratorCheckpoints:
         batches = PreparedBatches(self.loaders.place_of(loader))
         self.loaders.resumes_unasked = True
         loop = AccelerateCheckpointer(self._run, save, self._load, series, self._policy, new_notice(), state, start)
+        loop.position.loaders_suit_any_rank = True
         self._attachment.callback(loop.let_go)
         self._attachment.callback(wrap(accelerator, "log", partial(log_with_figures, loop)))
         return ContinuousBatches(loop, batches, epochs, steps, accelerator.gradient_accumulation_steps)

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from lightning_async_ckpt._util.patching import shadowed, wrap
-from lightning_async_ckpt._util.reporting import log
 from lightning_async_ckpt.checkpointer.base import BaseCheckpointer
 from lightning_async_ckpt.checkpointer.policies.policy import Policy
 from lightning_async_ckpt.checkpointer.position import randomness
@@ -33,7 +32,7 @@ from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.base import Store
 
 from ..ray.worker import new_notice
-from . import internals, setups
+from . import internals, resuming, setups
 from .figures import tell_integrations
 from .loaders import LoaderPlace
 from .logs import continue_logs
@@ -102,6 +101,7 @@ class ContinuousTraining(Training):
         super()._set_up()
         if self._ranks.rank == 0:
             continue_logs(self._trainer.callback_handler.callbacks, self.checkpointer.attempt, self._hooks)
+        self._wrap("set_initial_training_values", self._plan)
         self._wrap("create_scheduler", self._create_scheduler)
         self._hooks.callback(wrap(*internals.batch_skipper(self._trainer), self._skip_batches))
         self._wrap("training_step", self._needs_stock_loop)
@@ -142,37 +142,21 @@ class ContinuousTraining(Training):
         self.checkpointer.attempt.note_optimizers()
         return scheduler
 
-    def _batching(self) -> list[int]:
-        args = self._trainer.args
-        return [args.train_batch_size, args.gradient_accumulation_steps, self._ranks.count]
-
-    def _limits(self) -> list[int]:
-        return [self._trainer.state.max_steps, self._trainer.state.num_train_epochs]
-
-    def _read_position(self) -> Extras | None:
-        if self._local is None or self._trainer.args.ignore_data_skip:
-            return None
-        path = self._local / f"{KEY}_{self._ranks.rank}.pt"
-        position: Extras | None = torch.load(path, weights_only=True) if path.exists() else None
-        if not self._ranks.any(position is None or position["batching"] != self._batching()):
-            return position
-        if self._ranks.rank == 0:
-            log.warning(
-                "The resumed run may differ from an unbroken one: its checkpoint was not saved continuously, or with "
-                "another batch size or number of ranks."
-            )
-        return None
+    def _plan(self, original: Callable[..., tuple[Any, ...]], args: Any, loader: Any) -> tuple[Any, ...]:
+        plan = original(args, loader)
+        if self._local and not args.ignore_data_skip:
+            data = LoaderPlace(loader, self.checkpointer.position)
+            self._loaded = resuming.read_position(self._local, self._trainer, self._ranks, data)
+        return resuming.corrected_plan(plan, self._loaded, self._trainer) if self._loaded else plan
 
     def _init_state(self, original: Callable[..., tuple[int, int]], *arguments: Any) -> tuple[int, int]:
         start, state = super()._init_state(original, *arguments), self._trainer.state
-        self._loaded = position = self._read_position()
+        position, limits = self._loaded, resuming.set_up_of(self._trainer, self._ranks)["limits"]
         is_done, nowhere = state.global_step >= state.max_steps, (state.num_train_epochs, 0)
         if position is None:
             return nowhere if is_done else start
         flags = position["flags"]
-        flags["should_training_stop"] = is_done or (
-            flags["should_training_stop"] and position["limits"] == self._limits()
-        )
+        flags["should_training_stop"] = is_done or (flags["should_training_stop"] and position["limits"] == limits)
         if position["has_ended"] and flags["should_training_stop"]:
             return nowhere
         if position["has_ended"] and position["data"]["batches"] is None:
@@ -202,6 +186,8 @@ class ContinuousTraining(Training):
             set_epoch(epoch["epoch"])  # as the Trainer is about to
         if position is None:
             return
+        if position["epoch"] == epoch["epoch"]:
+            resuming.shorten_epoch(epoch, position, trainer)
         self._buckets.restore(position["buckets"])
         for name in position["eval_loaders"]:  # the load finds them, and starts their persistent workers
             trainer.get_eval_dataloader(None if name == "eval" else name)
@@ -300,7 +286,11 @@ class ContinuousTraining(Training):
             return
         flags = {name: bool(getattr(trainer.control, name)) for name in _FLAGS}
         callbacks = {name: each.state().get("attributes", {}) for name, each in self._exportable_callbacks().items()}
-        position = {
+        loaded = self._loaded or {}
+        position = resuming.set_up_of(trainer, self._ranks) | {
+            "step": trainer.state.global_step,
+            "extra_steps": loaded.get("extra_steps", 0),
+            "lag": loaded["lag"] if loaded.get("epoch") == epoch["epoch"] else 0,
             "epoch": epoch["epoch"],
             "batches": round((trainer.state.epoch - epoch["epoch"]) * epoch["steps_in_epoch"]),
             "has_ended": self._place_at_end is not None,
@@ -311,7 +301,5 @@ class ContinuousTraining(Training):
             "callbacks": json.dumps(callbacks),
             "eval_loaders": internals.persistent_eval_loaders(trainer),
             "buckets": self._buckets.capture(),
-            "batching": self._batching(),
-            "limits": self._limits(),
         }
         torch.save(position, folder / f"{KEY}_{self._ranks.rank}.pt")

@@ -3,6 +3,7 @@
 Accelerate reads ahead of the batch that it yields, so a resume fetches those batches again, as they were.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,8 @@ import torch
 from lightning_async_ckpt._util.patching import shadowed, wrap
 from lightning_async_ckpt.checkpointer.loop import LoopBatches
 from lightning_async_ckpt.checkpointer.position import randomness
-from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position, Record, has_state
+from lightning_async_ckpt.checkpointer.position.seeking import batches_done
+from lightning_async_ckpt.checkpointer.position.tracker import KEY, Position, Record, for_other_ranks, has_state
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.errors import SettingsError
 
@@ -27,7 +29,7 @@ class _Pass(LoopBatches):
 
     def __init__(self, followed: Any, loader: Any, count: int) -> None:
         super().__init__(followed)
-        self._loader, self.count = loader, count
+        self._loader, self.count, self.first = loader, count, count
         self.before_fetch: Callable[[_Pass], None] | None = None
         self.mark: Record = {}
 
@@ -93,8 +95,11 @@ class LoaderPlace:
         self._clear_state()  # which is rank 0's
         self.prepared.set_epoch(place["epoch"])
         mark, random = place["mark"], randomness.capture()
+        if mark["batches"] and not self._fetches:  # it may be that of the rank that does
+            mark = mark | {"batches": 0, "passes": []}
         self._position.loaded, current = mark, _Pass(self._followed, self._loader, mark["batches"] or 0)
-        self._position.restore(current)
+        if (count := self._position.restore(current)["batches"]) is not None:
+            current.count = current.first = count
         self.prepared.iteration, self.resumed = place["epoch"], None
         if mark["batches"] is not None:
             if states := mark.get("loaders"):
@@ -102,9 +107,20 @@ class LoaderPlace:
             if self._is_dispatched:
                 ahead = list(islice(current.iterator, self._per_batch * self._fetches))
                 current.iterator = chain(ahead, current.iterator)
-            current.mark, self.resumed = mark, current
+            current.mark, self.resumed = mark | {"batches": count}, current
         self._pass = weakref.ref(current)
         randomness.restore(random)
+
+    def for_other_ranks(self, first: Record, ranks: float, batch_size: float = 1.0) -> Record:
+        """Rank 0's place, for `load`. The numbers are those of the earlier job, divided by those of this one."""
+        mark = for_other_ranks(first["mark"], batch_size * (1 if self._is_dispatched else ranks))
+        return first | {"mark": mark}
+
+    def batches_left(self, place: Record) -> int:
+        """In a place from `for_other_ranks`, if the loader has a length."""
+        if place["batches"] is None:
+            return 0
+        return math.ceil(max(0, len(self._followed) - batches_done(self._followed, place["mark"])) / self._per_batch)
 
     def skip(self, epoch: int, batches: int) -> None:
         """For a checkpoint without a place: draw the epoch's order anew, and leave out its first `batches`."""
@@ -127,7 +143,7 @@ class LoaderPlace:
         return current
 
     def _mark_ahead(self, current: _Pass) -> None:
-        if current.count % self._per_batch == 0:
+        if (current.count - current.first) % self._per_batch == 0:
             current.mark = self._position.mark([self._followed], current.count)
 
 
@@ -159,11 +175,18 @@ class PreparedLoaders:
         torch.save({"ranks": ranks.count, "places": places}, folder / f"{KEY}_{ranks.rank}.pt")
 
     def read_places(self, folder: Path, ranks: Ranks) -> None:
-        path, self._loaded = folder / f"{KEY}_{ranks.rank}.pt", {}
-        stored = torch.load(path, weights_only=True) if path.exists() else None
-        if ranks.any(not stored or stored["ranks"] != ranks.count):
+        def read(rank: int) -> Record:
+            path = folder / f"{KEY}_{rank}.pt"
+            return torch.load(path, weights_only=True) if path.exists() else {}
+
+        first, self._loaded = read(0), {}
+        has_changed = bool(first) and first["ranks"] != ranks.count
+        if ranks.any(not (stored := first if has_changed else read(ranks.rank))):
             return
-        for place, state in zip(self.follow_new(), stored["places"] if stored else (), strict=False):
+        if has_changed:  # a new rank finds no count of its own, and all must end an accumulation together
+            self._accelerator.step = 0
+        for place, state in zip(self.follow_new(), stored["places"], strict=False):
+            state = place.for_other_ranks(state, first["ranks"] / ranks.count) if has_changed else state
             if state["batches"] is not None:
                 self._loaded[id(place.prepared)] = state
             if state["batches"] is None or self.resumes_unasked:
