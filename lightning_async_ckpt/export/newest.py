@@ -12,13 +12,13 @@ from ..format import catalog
 from ..format.catalog import Checkpoint
 from ..lineage import attempts, listing
 from ..lineage.line import Line
+from ..lineage.names import RAY_FILE, path_of
 from ..storage import urls
 from ..storage.base import Store
 
 T = TypeVar("T")
 
-_RAY_NAME = "checkpoint.ckpt"
-_NUMBERED, _RAY_FOLDER = re.compile(r".*\.ckpt|checkpoint[-_]\d+"), re.compile(r"(checkpoint|milestone)_[\w.-]+")
+_SCRIPTS_OWN = re.compile(r".*\.ckpt|checkpoint_\d+")  # a ModelCheckpoint's, or Accelerate's
 _MOST_RACES = 10
 
 
@@ -53,10 +53,10 @@ def _places(store: Store, url: str) -> list[str]:
     """Newest first."""
     entries = store.children(url)  # first: a policy for `folder/*` forbids asking whether `folder` is a file
     names = [urls.name(entry.url) for entry in entries]
-    if _RAY_NAME in names:
-        return [urls.join(url, _RAY_NAME)]
-    others = [name for name in names if _NUMBERED.fullmatch(name) and not catalog.CONTINUOUS.fullmatch(name)]
-    others += [f"{name}/{_RAY_NAME}" for name in names if _RAY_FOLDER.fullmatch(name)]
+    if RAY_FILE in names:
+        return [urls.join(url, RAY_FILE)]
+    paths = {*filter(_SCRIPTS_OWN.fullmatch, names), *filter(None, map(path_of, names))}
+    others = sorted(path for path in paths if not catalog.CONTINUOUS.fullmatch(path))
     if not (others or attempts.FOLDER in names or any(map(catalog.CONTINUOUS.fullmatch, names))):
         return [url]
     record = attempts.newest(store, url)
@@ -83,7 +83,7 @@ def _nothing_at(store: Store, url: str) -> NoCheckpointError:
 
 def model_of(store: Store, found: Checkpoint) -> Model | None:
     """What the record of its run says of the model, if it lies in a run's folder."""
-    folder = urls.parent(urls.parent(found.url) if urls.name(found.url) == _RAY_NAME else found.url)
+    folder = urls.parent(urls.parent(found.url) if urls.name(found.url) == RAY_FILE else found.url)
     attempt = found.stamp.attempt if found.stamp else 0
     try:
         record = (attempt and attempts.read(store, folder, attempt)) or attempts.newest(store, folder)

@@ -1,17 +1,15 @@
 """Find a run's newest stored checkpoint in a few requests, however many files the run has."""
 
-import re
 from dataclasses import dataclass
 
 from ..format import styles
 from ..storage import urls
 from ..storage.base import Entry, Store
-from . import listing
+from . import listing, names
 from .line import Line
 from .pulse import Pulse
 from .record import Record
 
-_NAME = re.compile(r"(?:continuous|checkpoint)-(\d+)(?:-v\d+)?(?:\.ckpt)?|(checkpoint_[\d_-]+\w*)")  # the last is Ray's
 _ONE_PAGE, _AT_ONCE = 300, 16
 
 
@@ -24,12 +22,14 @@ class Stored:
 
 
 def is_checkpoint(entry: Entry) -> bool:
-    return bool(_NAME.fullmatch(urls.name(entry.url)))
+    """A milestone in Ray's storage is only a copy of one."""
+    name = urls.name(entry.url)
+    return bool(names.path_of(name)) and not name.startswith(names.RAY_MILESTONE)
 
 
 def _order(name: str) -> tuple[int, str]:
-    match = _NAME.fullmatch(name := name.partition("/")[0])
-    return int((match and match[1]) or 0), name
+    child = name.partition("/")[0]
+    return names.step_in(child) or 0, child
 
 
 def _if_committed(store: Store, folder: str, name: str, step: int, attempt: int) -> Stored | None:
@@ -56,10 +56,9 @@ def by_heartbeat(store: Store, folder: str, record: Record, pulse: Pulse) -> Sto
 def among(store: Store, folder: str, record: Record, entries: list[Entry], everywhere: bool = True) -> Stored | None:
     """It opens the likeliest first, and unless it is to look `everywhere`, only those."""
     entries = sorted(filter(is_checkpoint, entries), key=lambda e: (e.modified, _order(urls.name(e.url))), reverse=True)
-    matches = filter(None, (_NAME.fullmatch(urls.name(entry.url)) for entry in entries))
-    names = [match[0] + "/checkpoint.ckpt" * bool(match[2]) for match in matches]
-    for at in range(0, len(names) if everywhere else 1, _AT_ONCE):
-        for saved in Line(record, listing.examine_all(store, folder, names[at : at + _AT_ONCE])).candidates():
+    paths = [path for entry in entries if (path := names.path_of(urls.name(entry.url)))]
+    for at in range(0, len(paths) if everywhere else 1, _AT_ONCE):
+        for saved in Line(record, listing.examine_all(store, folder, paths[at : at + _AT_ONCE])).candidates():
             if found := _if_committed(store, folder, saved.name, saved.step or _order(saved.name)[0], saved.attempt):
                 return found
     return None
@@ -67,7 +66,7 @@ def among(store: Store, folder: str, record: Record, entries: list[Entry], every
 
 def at_start(store: Store, folder: str, record: Record) -> Stored | None:
     """The checkpoint at which the current line begins, if it lies in the run's folder."""
-    names = [record.start.place] if record.start and urls.is_safe_name(record.start.place) else []
-    for saved in listing.examine_all(store, folder, [record.origin] if record.origin else names):
+    start = [record.start.place] if record.start and urls.is_safe_name(record.start.place) else []
+    for saved in listing.examine_all(store, folder, [record.origin] if record.origin else start):
         return _if_committed(store, folder, saved.name, saved.step, saved.attempt)
     return None

@@ -1,6 +1,5 @@
 """Begin a new line at a stored checkpoint, by writing one record. The next job finds it as it would any other."""
 
-import re
 import socket
 import uuid
 from dataclasses import dataclass, replace
@@ -10,12 +9,10 @@ from ..format import catalog
 from ..format.catalog import Checkpoint
 from ..storage import urls
 from ..storage.base import Store
-from . import attempts
+from . import attempts, names
 from .line import Line, Saved
 from .record import Record
 
-# A run's own checkpoints, those that Hugging Face's Trainer saves for the script, and those in Ray's storage.
-_NAME = re.compile(rf"{catalog.CONTINUOUS.pattern}|checkpoint-(\d+)|(?:checkpoint|milestone)_[^/]+/checkpoint\.ckpt")
 _SHOWN = 40
 
 
@@ -62,13 +59,13 @@ def find(store: Store, folder: str, wanted: str) -> Point:
 
 
 def _as_saved(name: str, found: Checkpoint) -> Saved | None:
-    match, stamp = _NAME.fullmatch(name), found.stamp
-    if not match or found.state == "uncommitted":
+    stamp, is_trainers = found.stamp, bool(names.OF_TRAINER.fullmatch(name))
+    if names.path_of(name.partition("/")[0]) != name or found.state == "uncommitted":
         return None
-    if match[2] and not (found.problem or (stamp and stamp.attempt)):  # no continuous run resumes that one
+    if is_trainers and not (found.problem or (stamp and stamp.attempt)):  # no continuous run resumes that one
         return None
-    step = int(match[1] or match[2] or (stamp and stamp.step) or 0)
-    return Saved(name, step, stamp.attempt if stamp else 0, found.taken, problem=found.problem, is_rotated=not match[2])
+    step, attempt = names.step_in(name) or (stamp and stamp.step) or 0, stamp.attempt if stamp else 0
+    return Saved(name, step, attempt, found.taken, problem=found.problem, is_rotated=not is_trainers)
 
 
 def _choose(line: Line, own: list[Saved], folder: str, wanted: str) -> Saved:
@@ -83,8 +80,8 @@ def _choose(line: Line, own: list[Saved], folder: str, wanted: str) -> Saved:
         raise CorruptCheckpointError(f"{problem} {_list_steps(line)}")
     # Nor is another line's checkpoint a stand-in for a damaged one.
     if len(others) < len(named) or len({saved.attempt for saved in others}) > 1:
-        names = ", ".join(f"{s.name} ({f'attempt {s.attempt}' if s in others else 'damaged'})" for s in named)
-        raise CheckpointError(f"Several lines have step {wanted}. In place of the step, give one of these: {names}.")
+        shown = ", ".join(f"{s.name} ({f'attempt {s.attempt}' if s in others else 'damaged'})" for s in named)
+        raise CheckpointError(f"Several lines have step {wanted}. In place of the step, give one of these: {shown}.")
     return others[0]
 
 

@@ -10,19 +10,18 @@ from lightning_async_ckpt.errors import CheckpointError, redact
 from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.lineage.attempts import Claim
 from lightning_async_ckpt.lineage.line import Line
+from lightning_async_ckpt.lineage.names import RAY_CHECKPOINT, RAY_MILESTONE
 from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.base import Store
 
-_ORIGINAL, _COPY = "checkpoint_", "milestone_"
-
 
 def is_copy(url: str) -> bool:
-    return urls.name(urls.parent(url)).startswith(_COPY)
+    return urls.name(urls.parent(url)).startswith(RAY_MILESTONE)
 
 
 def original_of(name: str) -> str:
     """`name` is relative to the run's folder."""
-    return re.sub(f"^{_COPY}", _ORIGINAL, name)
+    return re.sub(f"^{RAY_MILESTONE}", RAY_CHECKPOINT, name)
 
 
 class Milestones:
@@ -44,7 +43,7 @@ class Milestones:
         found = catalog.examine(store, url)
         if not (found and (stamp := found.stamp) and self._line.is_milestone(stamp.step or 0, stamp.taken)):
             return
-        name = urls.relative(url, folder).replace(_ORIGINAL, _COPY, 1)
+        name = urls.relative(url, folder).replace(RAY_CHECKPOINT, RAY_MILESTONE, 1)
         copy_checkpoint(store, found, store, urls.join(folder, name))
         for obsolete in self._line.commit(name, stamp.step or 0, 1, stamp.taken):
             self._claim.check(store)

@@ -22,6 +22,7 @@ from lightning_async_ckpt.format import catalog
 from lightning_async_ckpt.lineage import listing
 from lightning_async_ckpt.lineage.attempts import Claim
 from lightning_async_ckpt.lineage.line import Line, Saved
+from lightning_async_ckpt.lineage.names import RAY_CHECKPOINT, RAY_FILE
 from lightning_async_ckpt.lineage.record import Record
 from lightning_async_ckpt.storage import urls
 from lightning_async_ckpt.storage.access import Access
@@ -30,7 +31,6 @@ from lightning_async_ckpt.storage.base import Store
 from . import internals, reports
 from .milestones import Milestones, is_copy, original_of
 
-CHECKPOINT_NAME = "checkpoint.ckpt"
 _OURS = re.compile(r"checkpoint_[\d_-]+_[0-9a-f]{6}_\d{6}/checkpoint\.ckpt")
 
 Metrics = Callable[[], dict[str, Any]]
@@ -39,7 +39,7 @@ Metrics = Callable[[], dict[str, Any]]
 
 def _new_prefix() -> str:
     """Unique to an attempt, so nothing that a failed one still writes can land in its folders."""
-    return f"checkpoint_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
+    return f"{RAY_CHECKPOINT}{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
 
 
 class RaySeries(Series):
@@ -73,16 +73,16 @@ class RaySeries(Series):
         return bool(_OURS.fullmatch(name))
 
     def name_for(self, line: Line, step: int, may_be_taken: bool) -> str:
-        return f"{self._prefix}_{next(self._numbers):06d}/{CHECKPOINT_NAME}"
+        return f"{self._prefix}_{next(self._numbers):06d}/{RAY_FILE}"
 
     def saved_in(self, store: Store, folder: str, record: Record) -> list[Saved]:
-        names = (f"{urls.name(entry.url)}/{CHECKPOINT_NAME}" for entry in store.children(folder))
+        names = (f"{urls.name(entry.url)}/{RAY_FILE}" for entry in store.children(folder))
         # In this order, Ray's own checkpoint is resumed rather than its copy.
         found = listing.examine_all(store, folder, sorted(name for name in names if self.owns(original_of(name))))
         return [replace(saved, is_rotated=not self.owns(saved.name)) for saved in found]
 
     def _url_of(self, checkpoint: Any) -> str:
-        return urls.join(self._access.on_filesystem(checkpoint.path), CHECKPOINT_NAME)
+        return urls.join(self._access.on_filesystem(checkpoint.path), RAY_FILE)
 
     def other_checkpoints(self, folder: str) -> Iterator[str]:
         """Ray's latest, if another writer has saved it."""
@@ -90,7 +90,7 @@ class RaySeries(Series):
         if latest and folder == self.folder == urls.parent(urls.parent(url := self._url_of(latest))):
             if catalog.examine(self._run.saver.store(url), url) is None:
                 raise CheckpointError(
-                    f"Cannot resume: Ray's latest checkpoint, {latest.path}, has no {CHECKPOINT_NAME}. Use another "
+                    f"Cannot resume: Ray's latest checkpoint, {latest.path}, has no {RAY_FILE}. Use another "
                     "run name. With RayAsyncReportCallback, you can also pass resume=False, or a ckpt_path to fit."
                 )
             yield url

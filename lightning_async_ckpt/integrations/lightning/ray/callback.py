@@ -9,8 +9,9 @@ from lightning_async_ckpt.checkpointer.policies.intervals import Intervals
 from lightning_async_ckpt.checkpointer.policies.policy import Policy, check_counts, split
 from lightning_async_ckpt.checkpointer.subject import Extras
 from lightning_async_ckpt.errors import CheckpointError, SettingsError
-from lightning_async_ckpt.integrations.ray.series import CHECKPOINT_NAME, RaySeries
+from lightning_async_ckpt.integrations.ray.series import RaySeries
 from lightning_async_ckpt.integrations.ray.worker import is_ray_worker, new_notice
+from lightning_async_ckpt.lineage.names import RAY_FILE
 from lightning_async_ckpt.settings import Place, RunKeywords, Settings, read_continuous
 
 from ..callbacks.checkpointer import CheckpointerCallback
@@ -27,7 +28,7 @@ class RayAsyncReportCallback(CheckpointerCallback):
     `validation` is passed on to `ray.train.report`. The settings are for the plugin, which is installed if absent.
     """
 
-    CHECKPOINT_NAME = CHECKPOINT_NAME
+    CHECKPOINT_NAME = RAY_FILE
 
     def __init__(
         self,
