@@ -23,6 +23,7 @@ NODES = 3
 def _node(endpoints, target, *arguments):
     rank = os.environ["RANK"]
     os.environ.update(LOCAL_RANK="0", GROUP_RANK=rank, NODE_RANK=rank, AWS_ENDPOINT_URL=endpoints[int(rank)])
+    os.environ["LIGHTNING_ASYNC_CKPT_CONCURRENCY"] = "4"  # which leaves parts for a helper that is late
     target(*arguments)
 
 

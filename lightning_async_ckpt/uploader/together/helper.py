@@ -68,12 +68,12 @@ class Helper:
                 return
             note = wire.receive(connection)
             with self._changed:
-                self._changed.wait_for(
+                has_come = self._changed.wait_for(
                     lambda: max(self._snapshots, default=0) >= note["snapshot"], wire.PATIENCE_SECONDS
                 )
                 lend, records = self._snapshots.get(note["snapshot"], (None, {}))
             if "part" not in note:
-                wire.send(connection, list(records))
+                wire.send(connection, list(records) if has_come else None)
             elif lend:
                 wire.send(connection, self._send_part(connection, note, lend, records))
 

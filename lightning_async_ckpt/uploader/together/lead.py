@@ -20,7 +20,7 @@ from ..messages import Helpers
 from . import wire
 from .shares import OWN, Shares
 
-_TICK = 0.05
+_TICK, _LATE_TICK = 0.05, 1.0
 
 
 class _File:
@@ -144,16 +144,22 @@ class Lead:
             yield connection
 
     def _ask_for_offer(self, helper: int) -> None:
-        held, deadline = None, time.monotonic() + wire.PATIENCE_SECONDS
-        while held is None and time.monotonic() < deadline and not self._is_over.is_set():
-            try:
-                with self._request(helper) as connection:
-                    held = set(wire.receive(connection))
-            except (OSError, ValueError):  # it listens only once it has its first snapshot
-                self._is_over.wait(_TICK)
-        self._held[helper] = held = held or set()
+        """A helper that is late is not waited for, but may still join a long upload."""
+        deadline = time.monotonic() + wire.PATIENCE_SECONDS
+        while (held := self._records_of(helper)) is None:
+            if is_late := time.monotonic() > deadline:
+                self._results.put(partial(self._shares.offer, helper, ()))
+            if self._is_over.wait(_LATE_TICK if is_late else _TICK):
+                return
+        self._held[helper] = held
         numbers = [part.number for part in self._parts if self._file.is_worth_lending(part, held)]
         self._results.put(partial(self._shares.offer, helper, numbers))
+
+    def _records_of(self, helper: int) -> set[str] | None:
+        """None until it has the snapshot. It listens only once it has its first."""
+        with suppress(OSError, ValueError), self._request(helper) as connection:
+            return None if (names := wire.receive(connection)) is None else set(names)
+        return None
 
     def _ask_for_part(self, helper: int, part: Part) -> None:
         pieces, receipt = self._file.pieces(part, self._held[helper]), None

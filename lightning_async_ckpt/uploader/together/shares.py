@@ -26,7 +26,7 @@ class Shares:
         return not (self._waiting or self._under_way)
 
     def offer(self, helper: int, parts: Iterable[int]) -> None:
-        """The parts that a helper can send. With none, it gets no more."""
+        """The parts that a helper can send. With none, it gets no more, until its next offer."""
         self._silent.discard(helper)
         self._offers[helper] = sorted(parts)
 

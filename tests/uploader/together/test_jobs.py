@@ -1,6 +1,7 @@
 """Real jobs on several nodes. The fault campaign has the helpers that die, lag or hold other bytes."""
 
 import os
+import time
 from dataclasses import replace
 
 import lightning.pytorch as pl
@@ -14,6 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from harness import forks, warm
 from harness.proxy import Reply
 from lightning_async_ckpt import AsyncS3CheckpointIO, Checkpointer, ContinuousCheckpoint
+from lightning_async_ckpt._util.patching import wrap
+from lightning_async_ckpt.checkpointer.saving.run import TrainingRun
+from lightning_async_ckpt.uploader.together import wire
 from tests.faults import helpers
 from tests.faults.plan import Plan
 from tests.models import QUIET
@@ -51,6 +55,20 @@ def test_a_node_without_access_to_the_store_changes_nothing(minio):
         nodes.hold_rank_0_until(nodes.proxies[1].spoil(helpers.is_part, Reply(403, "AccessDenied")).copy)
         assert nodes.start(_train, nodes.s3.url, {}).wait() == [0, 0], nodes.job.output()
         helpers.check_file(nodes)
+
+
+def _train_with_a_late_helper(url):
+    if os.environ["RANK"] == "1":
+        wrap(TrainingRun, "lend", lambda lend, *rest: time.sleep(wire.PATIENCE_SECONDS + 2) or lend(*rest))
+    helpers.train(url)
+
+
+def test_a_helper_that_rank_0_has_stopped_waiting_for_still_joins_the_upload(minio):
+    with helpers.cluster(minio, 2) as nodes:
+        nodes.hold_rank_0_until(lambda: nodes.parts_from(1))
+        assert nodes.start(_train_with_a_late_helper, nodes.s3.url).wait() == [0, 0], nodes.job.output()
+        helpers.check_file(nodes)
+        assert_shared(nodes)
 
 
 def _note_uploaders(url, is_one_node):
