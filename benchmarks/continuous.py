@@ -21,7 +21,9 @@ from lightning_async_ckpt import AsyncS3CheckpointIO, ContinuousCheckpoint
 from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt._util.units import parse_size
 from lightning_async_ckpt.checkpointer.policies.budget import Budget
+from lightning_async_ckpt.checkpointer.publishing import Publisher
 from lightning_async_ckpt.checkpointer.record.goodness import Goodness
+from lightning_async_ckpt.checkpointer.watching.heartbeat import Heartbeat
 from lightning_async_ckpt.cli.bench.meter import Meter
 from lightning_async_ckpt.cli.bench.model import Model
 from lightning_async_ckpt.core import lifecycle
@@ -54,40 +56,76 @@ def overhead(arguments):
     print_table(["Saves", "Interval", "Training time lost"], [row])
 
 
+class Turns:
+    """Saves of two kinds, and a control that saves nothing, take turns in one job."""
+
+    def __init__(self, arguments, *kinds):
+        self._size, self._kinds = arguments.size, (*kinds, "control")
+        # The first round warms up.
+        self._turns = [self._kinds[(turn + at) % 3] for turn in range(arguments.saves + 1) for at in range(3)]
+        self.kind = None
+
+    def measure(self, is_working=lambda: False, **policy):
+        io, due, cpu, pauses = AsyncS3CheckpointIO(), [], [], []
+
+        def helpers_cpu():
+            ended = psutil.Process().cpu_times()[2:4]
+            return sum(ended) + sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in io.saver.uploader_pids())
+
+        def ask_for_save(trainer, number):
+            cpu.append(helpers_cpu())
+            self.kind = self._turns[number]
+            due.extend([True] * (self.kind != "control"))
+
+        def note_end():
+            cpu[-1] = helpers_cpu() - cpu[-1]
+            pauses.append(io.last_ticket.pause * (self.kind != "control"))
+            return 0.0
+
+        meter = Meter(len(self._turns), ask_for_save, lambda: bool(due or io.saver.pending() or is_working()), note_end)
+        with (
+            store() as (url, _),
+            mock.patch.object(Budget, "is_due", lambda *_: bool(due)),
+            mock.patch.object(Budget, "note_save", lambda *_: due.clear()),
+        ):
+            policy = {name: value.format(url=url) for name, value in policy.items()}
+            callbacks = [ContinuousCheckpoint(f"{url}/run", upload_interval=0, **policy), meter]
+            Trainer(plugins=[io], callbacks=callbacks, max_epochs=1, **QUIET).fit(Model(self._size, True), range(10**9))
+        results, rows = list(zip(self._turns, pauses, meter.figures()["lost"], cpu, strict=True))[3:], []
+        for kind in self._kinds:
+            pause, lost, spent = zip(*(figures for name, *figures in results if name == kind), strict=True)
+            error = stdev(lost) / len(lost) ** 0.5
+            rows.append(
+                [kind, f"{median(pause) * 1000:.1f} ms", f"{mean(lost):.3f} ± {error:.3f} s", f"{mean(spent):.2f} s"]
+            )
+        print_table(["Saves", "Pause", "Time lost", "CPU in the background"], rows)
+
+
 def finite_check(arguments):
-    """Saves with the check, saves without it, and a control that saves nothing take turns in one job."""
-    io, kinds, trained = AsyncS3CheckpointIO(), ("with the check", "without it", "control"), Goodness.tensors
-    turns = [kinds[(turn + at) % 3] for turn in range(arguments.saves + 1) for at in range(3)]  # the first warms up
-    due, cpu, pauses = [], [], []
+    turns, trained = Turns(arguments, "with the check", "without it"), Goodness.tensors
+    with mock.patch.object(Goodness, "tensors", lambda self: [] if turns.kind == "without it" else trained(self)):
+        turns.measure()
 
-    def uploader_cpu():
-        return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in io.saver.uploader_pids())
 
-    def ask_for_save(trainer, number):
-        cpu.append(uploader_cpu())
-        due.extend([turns[number]] * (turns[number] != "control"))
+def publishing(arguments):
+    """It also times the heartbeat, whose thread is in the training process."""
+    turns, publishers, beats = Turns(arguments, "published", "not published"), set(), []
 
-    def note_end():
-        cpu[-1] = uploader_cpu() - cpu[-1]
-        pauses.append(io.last_ticket.pause * (turns[len(pauses)] != "control"))
-        return 0.0
+    def follow(publisher, ticket, original=Publisher.follow):
+        publishers.add(publisher)
+        original(publisher, ticket if turns.kind == "published" else None)
 
-    meter = Meter(len(turns), ask_for_save, lambda: bool(due or io.saver.pending()), note_end)
-    with (
-        store() as (url, _),
-        mock.patch.object(Budget, "is_due", lambda *_: bool(due)),
-        mock.patch.object(Goodness, "tensors", lambda self: [] if due and due.pop() == kinds[1] else trained(self)),
-    ):
-        callbacks = [ContinuousCheckpoint(url, upload_interval=0), meter]
-        Trainer(plugins=[io], callbacks=callbacks, max_epochs=1, **QUIET).fit(Model(arguments.size, True), range(10**9))
-    results, rows = list(zip(turns, pauses, meter.figures()["lost"], cpu, strict=True))[len(kinds) :], []
-    for kind in kinds:
-        pause, lost, spent = zip(*(figures for name, *figures in results if name == kind), strict=True)
-        error = stdev(lost) / len(lost) ** 0.5
-        rows.append(
-            [kind, f"{median(pause) * 1000:.1f} ms", f"{mean(lost):.3f} ± {error:.3f} s", f"{mean(spent):.2f} s"]
-        )
-    print_table(["Saves", "Pause", "Time lost", "The uploader's CPU"], rows)
+    def write(*rest, original=Heartbeat._write):
+        started = time.thread_time()
+        original(*rest)
+        beats.append(time.thread_time() - started)
+
+    def is_publishing():
+        return any(publisher._saves or publisher._hold is not None for publisher in publishers)
+
+    with mock.patch.object(Publisher, "follow", follow), mock.patch.object(Heartbeat, "_write", write):
+        turns.measure(is_publishing, publish="{url}/model", publish_interval="1s", publish_dtype="bfloat16")
+    print_table(["Heartbeats", "Median CPU of one"], [[len(beats), f"{median(beats) * 1000:.1f} ms"]])
 
 
 def notice(arguments):
@@ -181,11 +219,11 @@ def seek(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (overhead, finite_check, notice, idle_step, seek)}
+    parts = {part.__name__: part for part in (overhead, finite_check, publishing, notice, idle_step, seek)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default="1GiB")
     parser.add_argument("--seconds", type=float, default=150, help="of training, for the overhead")
-    parser.add_argument("--saves", type=int, default=16, help="of each kind, for the finite check")
+    parser.add_argument("--saves", type=int, default=16, help="of each kind, for the finite check and publishing")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
     for name in arguments.only:
