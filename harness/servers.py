@@ -22,6 +22,10 @@ KEY, SECRET = "harness-key", "harness-secret-7d1f"
 PROGRAMS = {"minio": "minio", "seaweedfs": "weed"}
 
 
+def _send_at_once(request, **_):
+    request.headers.pop("Expect", None)  # with it and no body, older botocore hangs in its next request
+
+
 @dataclass
 class Server:
     endpoint: str
@@ -47,7 +51,9 @@ class Server:
         config = Config(
             retries={"total_max_attempts": 1}, read_timeout=30, request_checksum_calculation="when_required"
         )
-        return botocore.session.Session().create_client(
+        session = botocore.session.Session()
+        session.register("before-send.s3", _send_at_once)
+        return session.create_client(
             "s3",
             "us-east-1",
             endpoint_url=self.endpoint,

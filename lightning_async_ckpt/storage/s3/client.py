@@ -57,6 +57,12 @@ class NotImplementedByStoreError(RequestRejectedError):
     """It lacks a feature that the request uses."""
 
 
+def _send_empty_body_at_once(request: Any, **_: Any) -> None:
+    """A store may answer it with no `100 Continue`. Older botocore then hangs in the connection's next request."""
+    if request.headers.get("Content-Length") == "0":
+        request.headers.pop("Expect", None)
+
+
 class Client:
     def __init__(self, options: S3Options, impatient: bool = False) -> None:
         self._options = options
@@ -71,6 +77,7 @@ class Client:
             if self._connection is None:
                 session = botocore.session.Session(profile=self._options.profile)
                 session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+                session.register("before-send.s3", _send_empty_body_at_once)
                 lent = {} if self._options.session is None else sessions.credentials(self._options.session)
                 if self._options.role:
                     lent = self._assume_role(session)
