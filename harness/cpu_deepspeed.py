@@ -2,7 +2,9 @@
 
 import os
 import sys
+from functools import cache
 from importlib import import_module
+from unittest import mock
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # for ninja
@@ -27,3 +29,16 @@ def allow(package="lightning.pytorch"):
         initialize = deepspeed.initialize
         # Lightning passes the device's index in `args`, and a CPU has none.
         deepspeed.initialize = lambda args=None, **keywords: initialize(**keywords)
+
+
+def gathers(are_late):
+    """In this block they run at once, or else only when they are waited for. DeepSpeed 0.18 waits for too few."""
+    gather = import_module("deepspeed.comm").all_gather_into_tensor
+
+    def start(*tensors, async_op=False, **keywords):
+        run = cache(lambda: gather(*tensors, **keywords))
+        if not (async_op and are_late()):
+            run()
+        return mock.Mock(wait=run) if async_op else None
+
+    return mock.patch("deepspeed.comm.all_gather_into_tensor", start)

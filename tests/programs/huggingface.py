@@ -4,12 +4,14 @@ from harness import cpu_deepspeed  # noqa: I001
 
 import os
 import signal
+import threading
 from contextlib import suppress
 
 import torch
 from accelerate import DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from common import config, digest, say
+from deepspeed import DeepSpeedEngine
 from transformers import TrainerCallback
 
 from lightning_async_ckpt._util.patching import wrap
@@ -20,6 +22,7 @@ from tests.support import new_process
 
 cpu_deepspeed.skip_compilation()
 RANK, URL = int(os.environ["RANK"]), config["url"]
+LATE = threading.Event()
 
 
 def allow_fsdp_on_the_cpu(original, state, *arguments, fsdp_plugin=None, **keywords):
@@ -66,9 +69,17 @@ def outcome(trainer):
     return {"last": LastWeights.digest, "weights": own_weights(trainer.model), "logs": history(trainer)}
 
 
+def gather_late(original, *arguments, **keywords):
+    LATE.set()
+    weights = original(*arguments, **keywords)
+    LATE.clear()
+    return weights
+
+
 def with_trainer():
     (stock := make("stock")).train()
     say("stock", outcome(stock))
+    wrap(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", gather_late)
     for steps in (Steps(3, notice_on_last_rank), Steps()):
         attach(trainer := make("out", steps), URL, continuous=True)
         with suppress(SystemExit):
@@ -104,4 +115,5 @@ def with_accelerator():
     say("resumed", train(second, 5))
 
 
-with_trainer() if "arguments" in config else with_accelerator()
+with cpu_deepspeed.gathers(are_late=LATE.is_set):
+    with_trainer() if "arguments" in config else with_accelerator()

@@ -1,8 +1,6 @@
 from harness import cpu_deepspeed  # noqa: I001
 
 from contextlib import closing
-from functools import cache
-from unittest import mock
 
 import deepspeed
 import torch
@@ -34,11 +32,6 @@ def train(engine, steps):
     return losses
 
 
-def gather_as_late_as_allowed(*tensors, async_op=False, gather=deepspeed.comm.all_gather_into_tensor, **keywords):
-    run = cache(lambda: gather(*tensors, **keywords))
-    return mock.Mock(wait=run) if async_op else run()
-
-
 for stage in (2, 3):
     url, engine = f"{config['url']}/{stage}", make(stage)
     assert internals.master_weights(engine) and len(internals.own_files(engine, True)) == 3
@@ -52,7 +45,7 @@ for stage in (2, 3):
         engine.save_checkpoint(url, client_state={"steps": len(losses)})
         engine.save_checkpoint(url, tag="best", client_state={"steps": len(losses)}, save_latest=False)
     losses += train(engine, 2)
-    with mock.patch("deepspeed.comm.all_gather_into_tensor", gather_as_late_as_allowed):
+    with cpu_deepspeed.gathers(are_late=lambda: True):
         checkpoints.save_consolidated(f"{config['url']}/full{stage}.pt")
     checkpoints.close()
     say("detached", not {"save_checkpoint", "load_checkpoint", "step"} & vars(engine).keys())

@@ -14,6 +14,7 @@ from lightning_async_ckpt._util.patching import wrap
 from lightning_async_ckpt.checkpointer.saving.state import TrainingState
 from lightning_async_ckpt.distributed.ranks import Ranks
 from lightning_async_ckpt.format.styles import LATEST
+from lightning_async_ckpt.sharded.deepspeed.internals import waiting_for_gathers
 from lightning_async_ckpt.snapshot.capture import Capture, RankFiles
 from lightning_async_ckpt.snapshot.ownership import Regions
 from lightning_async_ckpt.snapshot.trained import addresses_of, spans_in
@@ -61,6 +62,7 @@ class StockSave:
                     stack.callback(wrap(module, name, self._save_safetensors))
             if self._engine is not None:
                 stack.callback(wrap(self._engine, "save_checkpoint", self._save_engine))
+                stack.enter_context(waiting_for_gathers())
             elif self._state.is_sharded:
                 import torch.distributed.checkpoint as dcp
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -86,7 +86,8 @@ def parameter_shapes(engine: Any) -> list[dict[str, torch.Size]]:
     return list(engine._get_zero_param_shapes())
 
 
-def gather_zero3_weights(engine: Any) -> Any:
+@contextmanager
+def waiting_for_gathers() -> Iterator[None]:
     """DeepSpeed 0.18 waits only for a layer's last gather. Under gloo, the others may then be unfinished."""
 
     def gather_and_wait(gather: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -96,9 +97,14 @@ def gather_zero3_weights(engine: Any) -> Any:
 
     undo = wrap(import_module("deepspeed.comm"), "all_gather_into_tensor", gather_and_wait)
     try:
-        return engine._zero3_consolidated_16bit_state_dict()
+        yield
     finally:
         undo()
+
+
+def gather_zero3_weights(engine: Any) -> Any:
+    with waiting_for_gathers():
+        return engine._zero3_consolidated_16bit_state_dict()
 
 
 def universal_mode(engine: Any) -> AbstractContextManager[None]:
