@@ -1,6 +1,6 @@
 """The slow imports of a training job, made once by the process that `warm` copies."""
 
-from harness import cpu_deepspeed  # noqa: F401, I001
+from harness import cpu_deepspeed, cpu_torch  # noqa: F401, I001
 
 from contextlib import suppress
 from functools import cache

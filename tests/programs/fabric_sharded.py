@@ -9,7 +9,7 @@ from lightning.fabric import Fabric, strategies
 from harness import cpu_deepspeed
 from lightning_async_ckpt import AsyncS3CheckpointIO
 from tests.programs.common import config, say
-from tests.programs.sharded import CpuFSDP, Model, allow_cpu_streams
+from tests.programs.sharded import CpuFSDP, Model
 
 
 class FabricCpuFSDP(strategies.FSDPStrategy):
@@ -27,7 +27,6 @@ def parallelize(model, mesh):
 
 def make_strategy(case, ranks):
     if case["kind"] == "parallel":
-        allow_cpu_streams()
         return strategies.ModelParallelStrategy(parallelize, ranks, 1, save_distributed_checkpoint=case["sharded"])
     if case["kind"] == "fsdp":
         return FabricCpuFSDP(state_dict_type="sharded" if case["sharded"] else "full")

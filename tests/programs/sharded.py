@@ -8,7 +8,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import torch
 
-from harness import cpu_deepspeed
+from harness import cpu_deepspeed, cpu_torch  # noqa: F401
 from harness.simulated_device import SimulatedDevice, hook_deepspeed
 from lightning_async_ckpt import AsyncS3CheckpointIO, CheckpointError, ContinuousCheckpoint
 from lightning_async_ckpt.snapshot import device_copy
@@ -131,16 +131,10 @@ class CpuFSDP(pl.strategies.FSDPStrategy):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
-def allow_cpu_streams():
-    if not hasattr(torch.cpu.Stream, "record_event"):  # older torch leaves out what CPU ranks need
-        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
-
-
 def make_strategy(case, ranks):
     if case.get("kind") == "ddp":
         return "ddp"
     if case.get("kind") == "parallel":
-        allow_cpu_streams()
         return pl.strategies.ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=case["sharded"])
     if case.get("kind") == "fsdp":
         return CpuFSDP(state_dict_type="sharded" if case["sharded"] else "full")
@@ -202,7 +196,8 @@ def run(case, ranks):
     if "consolidate_to" in case:
         io.save_consolidated(trainer, case["consolidate_to"])
     if "test" in case:
-        trainer.test(model, loader, ckpt_path=case["test"], verbose=False)
+        with cpu_deepspeed.gathers(are_late=lambda: False):  # Lightning's own load of full weights gathers them
+            trainer.test(model, loader, ckpt_path=case["test"], verbose=False)
     return {"losses": model.losses, "buffer": digest([model.seen]), "from": trainer.ckpt_path}
 
 

@@ -152,7 +152,7 @@ def refuse_copies(cloud):
 BETWEEN_SAVES = {
     "key": lambda cloud: None,
     "sas": lambda cloud: None,
-    "gone": lambda cloud: cloud.server.filesystem.rm_file(f"{cloud.url}/a.ckpt"),
+    "gone": lambda cloud: cloud.server.filesystem.rm(f"{cloud.url}/a.ckpt"),
     "replaced": lambda cloud: cloud.server.filesystem.pipe_file(f"{cloud.url}/a.ckpt", bytes(12 << 20)),
     "refused": refuse_copies,
 }

@@ -4,7 +4,7 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 
-from harness import warm
+from harness import cpu_torch, warm
 from lightning_async_ckpt.cli.main import main
 from lightning_async_ckpt.format.manifest import MANIFEST
 from lightning_async_ckpt.format.styles import FOLDER
@@ -50,6 +50,8 @@ def names_in(folder):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_notice_to_one_rank_loses_nothing_and_the_folders_are_stocks(name, s3, tmp_path):
+    if "FSDP2" in name and cpu_torch.IS_OLD:
+        pytest.skip("Accelerate's FSDP2 needs a newer torch")
     ranks, config = JOBS[name]
     done = run_job(ranks, s3, **config)
     for rank in range(ranks):

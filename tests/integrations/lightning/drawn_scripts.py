@@ -208,7 +208,8 @@ class Model(pl.LightningModule):
 
     def on_train_epoch_end(self):
         self.note(("epoch ends", self.current_epoch))
-        self.log_dict({"median": self.unlogged.compute().median(), "recent": self.recent.compute()})
+        if self.unlogged.update_called:  # Lightning 2.5.0 may end an epoch that has had no batch
+            self.log_dict({"median": self.unlogged.compute().median(), "recent": self.recent.compute()})
         self.log_dict(self.collection.compute())
         self.unlogged.reset(), self.collection.reset()
         self.best.update(torch.rand(()))

@@ -107,7 +107,7 @@ def start(script, folder, journal, *callbacks, ckpt_path=None):
 
 
 def files_of(callback):
-    best = callback.best_model_path and torch.load(callback.best_model_path, weights_only=True)["state_dict"]
+    best = callback.best_model_path and torch.load(callback.best_model_path, weights_only=False)["state_dict"]
     scores = {os.path.basename(path): float(score) for path, score in callback.best_k_models.items()}
     names = sorted(path.name for path in Path(callback.dirpath).glob("*.ckpt"))
     return os.path.basename(callback.best_model_path), best and dict(sorted(best.items())), scores, names
