@@ -34,7 +34,6 @@ main()
 """
 _PRELOADED = ("ray.train.torch", "ray.train.lightning", "ray.tune", "ray.data", "pyarrow.fs")
 _RETRIES = 3
-_CAN_START_WARM = Version(version("ray")) >= Version("2.61")  # 2.55 reads a worker's job id as it is imported
 SERVERS = {}  # of warm Pythons that have imported Ray with a cluster's variables, by its RAY_ADDRESS
 
 
@@ -49,7 +48,7 @@ def ray_cluster(nodes=1, cpus=4, env=None, warm_workers=False):
         access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         variables = LOOPBACK_ONLY | access | {"RAY_ADDRESS": f"127.0.0.2:{port}", "HOME": name}
         env = access | (env or {})
-        if warm_workers and _CAN_START_WARM:
+        if warm_workers and Version(version("ray")) >= Version("2.61"):  # 2.55 reads the job's id as it is imported
             server = SERVERS[variables["RAY_ADDRESS"]] = warm.Server(
                 *_PRELOADED, parent=warm.TRAINING, env=variables | env
             )
