@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 from itertools import zip_longest
 from pathlib import Path
 from unittest import mock
@@ -107,7 +108,8 @@ def start(script, folder, journal, *callbacks, ckpt_path=None):
 
 
 def files_of(callback):
-    best = callback.best_model_path and torch.load(callback.best_model_path, weights_only=False)["state_dict"]
+    is_plain = not version("lightning").startswith("2.5.")  # whose stock files may pickle more than weights
+    best = callback.best_model_path and torch.load(callback.best_model_path, weights_only=is_plain)["state_dict"]
     scores = {os.path.basename(path): float(score) for path, score in callback.best_k_models.items()}
     names = sorted(path.name for path in Path(callback.dirpath).glob("*.ckpt"))
     return os.path.basename(callback.best_model_path), best and dict(sorted(best.items())), scores, names
