@@ -87,7 +87,6 @@ class ContinuousTraining(Training):
             self.run, subject, _WithScriptsSaves(series, self._scripts_saves), policy, new_notice()
         )
         self._loaded: Extras | None = None  # where the interrupted job stood, if it can be resumed exactly
-        self._epoch: dict[str, Any] = {}  # the keywords of the epoch under way
         self._buckets = GradientBuckets()
         self._logs: list[float | None] = []
         self._place_at_end: Extras | None = None  # of the loader, once the epoch's loop is over
@@ -212,7 +211,7 @@ class ContinuousTraining(Training):
     # The loop.
 
     def _run_epoch(self, original: Callable[..., None], **keywords: Any) -> None:
-        self._epoch, self._place_at_end = keywords, None
+        self._place_at_end = None
         super()._run_epoch(original, **keywords)
 
     def _evaluate(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

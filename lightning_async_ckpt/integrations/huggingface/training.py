@@ -43,6 +43,7 @@ class Training:
         self._best: str | None = None  # the URL behind the state's `best_model_checkpoint`
         self._local: Path | None = None  # the copy of the checkpoint that is being loaded
         self._step = 0
+        self._epoch: dict[str, Any] = {}  # the keywords of the epoch under way, as the Trainer gets them
         self._has_begun = self._has_named_readers = self.is_saving = False
 
     def train(self, folder: str, stock_train: Callable[[str | None], Any], resume: Place | bool | None) -> Any:
@@ -157,6 +158,7 @@ class Training:
     # The loop.
 
     def _run_epoch(self, original: Callable[..., None], **keywords: Any) -> None:
+        self._epoch = keywords
         if not self._has_begun:
             self._step = self._trainer.state.global_step
             self.run.start(self._step)

@@ -1,6 +1,7 @@
 """A continuous run that changes its number of ranks still trains on each sample once in each epoch."""
 
 import multiprocessing
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -104,6 +105,15 @@ def test_the_trainer_ends_its_epochs_and_its_schedule_together(jobs):
     assert_whole_epochs(notes)
     assert values(notes, "epoch_end") == [1, 2]
     assert values(notes, "rate")[-1] == 0 < values(notes, "rate")[-2]
+
+
+def test_a_second_restart_on_the_new_ranks_keeps_the_steps_of_the_first():
+    def steps_with(*stops):
+        shutil.rmtree("run", ignore_errors=True)
+        notes = train(_trainer, [(2, 3, 1), *((1, stop, 4) for stop in stops)], False, {"max_steps": 9})
+        return [note.get("samples", "step") for note in notes if note["rank"] == 0 and {"samples", "step"} & {*note}]
+
+    assert steps_with(5, None) == steps_with(None)
 
 
 def test_the_trainer_does_the_steps_that_were_asked_for_and_stays_finished():
