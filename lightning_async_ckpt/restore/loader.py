@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._util.memory import without_collections
 from ..errors import CorruptCheckpointError, ObjectChangedError
 from ..format.directory import TAIL, Directory, is_legacy_pickle, read_directory
 from ..format.ranges import read_records, read_span
@@ -30,6 +31,7 @@ def load(
                 raise
 
 
+@without_collections()
 def load_from(
     sources: Sources,
     reader: Reader,
