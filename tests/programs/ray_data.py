@@ -24,7 +24,7 @@ def train(case):
         for batch in run.continuous(loader, epochs=2, steps=11 if is_first else None):
             state["optimizer"].step()
             with open(folder / f"rows{rank}", "a") as file:
-                print(json.dumps([is_first, batch["id"].tolist()]), file=file)
+                file.write(json.dumps([is_first, batch["id"].tolist()]) + "\n")  # Ray 2.55 garbles `print` to a file
     if is_first:
         raise RuntimeError("a failure")
 
