@@ -10,11 +10,14 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # for ninja
 
 
-def skip_compilation():
+@cache
+def prepare():
     import deepspeed
 
     # Only inference uses this operator, and compiling it would hold up the first job for minutes on a busy machine.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if deepspeed.__version__.startswith("0.18."):  # under gloo, its own steps and loads can use unfinished gathers
+        gathers(are_late=lambda: False).start()
 
 
 def allow(package="lightning.pytorch"):
@@ -24,7 +27,7 @@ def allow(package="lightning.pytorch"):
     module.DeepSpeedStrategy.setup_environment = module.DDPStrategy.setup_environment
     module._validate_device_index_selection = lambda devices: None
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it is, only slowly on most processors
-    skip_compilation()
+    prepare()
     if deepspeed.initialize.__module__ != __name__:
         initialize = deepspeed.initialize
         # Lightning passes the device's index in `args`, and a CPU has none.

@@ -275,7 +275,7 @@ def _two_ranks():
 
     at_the_top(Script("run", devices=2), 9)
     assert_same(Script("run", devices=2, number=1).to_the_end(), Script(devices=2).to_the_end())
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     train("engine", 3)
     assert [path.name for path in Path("engine").glob("continuous-*")] == ["continuous-3.ckpt"]
     assert_same(train("engine"), train(None))

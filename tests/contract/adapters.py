@@ -98,7 +98,7 @@ def engine(plan):
     from harness import cpu_deepspeed
     from lightning_async_ckpt.deepspeed import attach
 
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2, "reduce_bucket_size": 1e5}}
     net, batches = network(), shuffled()
     made = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)[0]

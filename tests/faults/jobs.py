@@ -97,7 +97,7 @@ def fit_engine(name, url, loader, begin, epochs, often):
 
     from lightning_async_ckpt.deepspeed import attach
 
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     deepspeed.init_distributed("gloo")
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
     config["zero_optimization"], net = {"stage": 2, "reduce_bucket_size": 1e5}, noisy.network()

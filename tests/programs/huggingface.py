@@ -20,7 +20,7 @@ from lightning_async_ckpt.integrations.huggingface import callers
 from tests.integrations.huggingface.jobs import Steps, Stream, history, language_model, make_trainer, samples
 from tests.support import new_process
 
-cpu_deepspeed.skip_compilation()
+cpu_deepspeed.prepare()
 RANK, URL = int(os.environ["RANK"]), config["url"]
 LATE = threading.Event()
 

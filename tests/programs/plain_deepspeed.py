@@ -9,7 +9,7 @@ from common import config, say
 from lightning_async_ckpt.deepspeed import attach
 from lightning_async_ckpt.sharded.deepspeed import internals
 
-cpu_deepspeed.skip_compilation()
+cpu_deepspeed.prepare()
 deepspeed.init_distributed("gloo")
 batch = torch.ones(4, 128)
 

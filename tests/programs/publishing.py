@@ -31,7 +31,7 @@ def fsdp():
 def zero3():
     import deepspeed
 
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     buckets = dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size"), 1e4)
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0} | buckets
     engine = deepspeed.initialize(

@@ -196,8 +196,7 @@ def run(case, ranks):
     if "consolidate_to" in case:
         io.save_consolidated(trainer, case["consolidate_to"])
     if "test" in case:
-        with cpu_deepspeed.gathers(are_late=lambda: False):  # Lightning's own load of full weights gathers them
-            trainer.test(model, loader, ckpt_path=case["test"], verbose=False)
+        trainer.test(model, loader, ckpt_path=case["test"], verbose=False)
     return {"losses": model.losses, "buffer": digest([model.seen]), "from": trainer.ckpt_path}
 
 

@@ -41,7 +41,7 @@ within_the_timeout("load", lambda: Ranks.current().together(dawdle))
 
 import deepspeed  # noqa: E402
 
-cpu_deepspeed.skip_compilation()
+cpu_deepspeed.prepare()
 model = torch.nn.Linear(8, 8)
 config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2, "reduce_bucket_size": 1e5}}
 engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]

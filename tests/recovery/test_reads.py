@@ -44,7 +44,7 @@ def engine_job(url, net, **settings):
 
     from lightning_async_ckpt.deepspeed import attach
 
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1, "reduce_bucket_size": 1e5}}
     engine = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)[0]
     with (attached := attach(engine, url, **settings)).saver:

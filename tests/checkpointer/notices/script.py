@@ -116,7 +116,7 @@ def engine():
 
     from lightning_async_ckpt.deepspeed import attach
 
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     deepspeed.init_distributed("gloo")
     net, config = torch.nn.Linear(4, 4), {"train_micro_batch_size_per_gpu": 2}
     made = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)[0]

@@ -48,7 +48,7 @@ def with_distributed_tensors():
 def with_zero():
     import deepspeed
 
-    cpu_deepspeed.skip_compilation()
+    cpu_deepspeed.prepare()
     for stage, offload in ((2, "none"), (2, "cpu"), (3, "none")):
         model = torch.nn.Linear(8, 8)
         zero = {"stage": stage, "reduce_bucket_size": 1e5, "offload_optimizer": {"device": offload}}
